@@ -1,0 +1,46 @@
+"""Stream MDS datasets from object storage into multi-node torch jobs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from streaming._version import __version__
+
+if TYPE_CHECKING:
+    from streaming.dataset.local import LocalDataset
+    from streaming.dataset.stream import Stream
+    from streaming.dataset.streaming_dataset import StreamingDataset
+    from streaming.loader.dataloader import StreamingDataLoader
+    from streaming.world import World
+    from streaming.writer import MDSWriter
+
+__all__ = [
+    "LocalDataset",
+    "MDSWriter",
+    "Stream",
+    "StreamingDataLoader",
+    "StreamingDataset",
+    "World",
+    "__version__",
+]
+
+# Imported on first use, so that writing a dataset never pays for torch.
+_HOMES = {
+    "LocalDataset": "dataset.local",
+    "MDSWriter": "writer",
+    "Stream": "dataset.stream",
+    "StreamingDataLoader": "loader.dataloader",
+    "StreamingDataset": "dataset.streaming_dataset",
+    "World": "world",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'streaming' has no attribute {name!r}")
+    value = getattr(import_module(f"streaming.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""StreamingDataset and LocalDataset: they join the order, the cache and the format."""

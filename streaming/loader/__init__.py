@@ -1,0 +1,1 @@
+"""StreamingDataLoader, and how it builds and moves batches."""

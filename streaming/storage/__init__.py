@@ -1,0 +1,1 @@
+"""Where datasets live: one small interface over folders, S3 and other stores."""

@@ -1,0 +1,71 @@
+"""The interface that every store implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+
+class StoreError(OSError):
+    """A request failed, and repeating it will not help. Names the URL and the likely cause."""
+
+
+class TransientError(StoreError):
+    """A request failed in a way that may pass: throttling, a cut connection, silence."""
+
+
+class NotFoundError(StoreError, FileNotFoundError):
+    """The file, or its bucket, does not exist."""
+
+
+class FileStat(NamedTuple):
+    size: int
+    version: str
+    """Changes when the file is rewritten: an ETag, or a modification time. Empty if unknown."""
+
+
+class Download(NamedTuple):
+    stat: FileStat
+    """Of the whole file, also when only a range was asked for."""
+    read: Callable[[int], bytes]
+    """Up to that many bytes, and b"" only at the true end: a cut body raises TransientError."""
+
+
+class Store(ABC):
+    """A folder of files, here or elsewhere.
+
+    Names are relative and use "/". A store pickles, and may be used from any thread and after a
+    fork: connections are made per process. Each method makes one attempt and raises only
+    StoreError; `streaming.storage.retry` repeats it.
+    """
+
+    url: str
+    """Where this is, in a canonical form that holds no secret."""
+
+    identity: str
+    """`url` with whatever else tells two stores apart, such as the endpoint. Holds no secret."""
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url.rstrip('/')}/{name}"
+
+    @abstractmethod
+    def stat(self, name: str) -> FileStat: ...
+
+    @abstractmethod
+    def open(
+        self, name: str, start: int = 0, length: int | None = None
+    ) -> AbstractContextManager[Download]:
+        """Stream a file, or `length` bytes of it from `start`."""
+
+    @abstractmethod
+    def upload(self, name: str, source: Path | bytes) -> None:
+        """Write a file, which appears whole or not at all."""
+
+    @abstractmethod
+    def files(self) -> Iterator[tuple[str, FileStat]]:
+        """Every file at any depth. Nothing, if the folder does not exist."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file, if it exists."""

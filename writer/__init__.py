@@ -1,0 +1,1 @@
+"""The `mds` command, and the Python functions behind it."""
