@@ -1,0 +1,211 @@
+"""The codecs that compress a whole shard file."""
+
+import bz2
+import gzip
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import zstandard
+
+from streaming._extras import require
+from streaming.format.errors import FormatError
+
+Read = Callable[[int], bytes]
+
+_PIECE = 1 << 20
+_INPUT_PIECE = 1 << 18
+
+
+class Codec(ABC):
+    """One codec at one level. Holds no state, so threads may share it."""
+
+    suffix: str
+    levels: range
+    default_level: int
+
+    def __init__(self, level: int | None = None) -> None:
+        self.level = self.default_level if level is None else level
+
+    @abstractmethod
+    def compress(self, data: bytes) -> bytes: ...
+
+    def decompress(self, read: Read, size: int) -> Iterator[bytes]:
+        """Yield exactly `size` bytes in pieces of about 1 MiB at most, using `read` to its end.
+
+        Raises FormatError for damaged or truncated data, or output of another size; the pieces
+        count only once the iterator has ended. Errors of `read` pass through. Memory is bounded
+        by the codec's window, except that Snappy holds the whole block.
+        """
+        total = 0
+        for piece in self._pieces(read, size):
+            total += len(piece)
+            if total > size:
+                raise self._damaged(f"it holds more than the expected {size} bytes")
+            if piece:
+                yield piece
+        if total < size:
+            raise self._damaged(f"it holds {total} bytes, not the expected {size}")
+
+    @abstractmethod
+    def _pieces(self, read: Read, size: int) -> Iterator[bytes]: ...
+
+    def _damaged(self, cause: object = "it ends too early") -> FormatError:
+        return FormatError(f"the {self.suffix} data is damaged: {cause}")
+
+
+class _Zstd(Codec):
+    suffix, levels, default_level = "zstd", range(1, 23), 3
+
+    # zstandard's only bounded reader takes a cut frame for the end. So we feed it one more frame:
+    # its text comes out last only if the input ended between frames.
+    _END_TEXT = b"end of the input"
+    _END_FRAME = zstandard.compress(_END_TEXT)
+
+    def compress(self, data: bytes) -> bytes:
+        # mosaicml-streaming's decoder needs the content size.
+        return zstandard.ZstdCompressor(self.level, write_content_size=True).compress(data)
+
+    def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
+        def inputs() -> Iterator[bytes]:
+            while data := read(_INPUT_PIECE):
+                yield data
+            yield self._END_FRAME
+
+        pending = inputs()
+        source: Any = SimpleNamespace(read=lambda _: next(pending, b""))
+        reader = zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True)
+        try:
+            left = size
+            while left > 0 and (piece := reader.read(min(left, _PIECE))):
+                left -= len(piece)
+                yield piece
+            rest = b""
+            while len(rest) <= len(self._END_TEXT) and (piece := reader.read(64)):
+                rest += piece
+        except zstandard.ZstdError as error:
+            raise self._damaged(error) from error
+        if rest != self._END_TEXT:
+            raise self._damaged(f"it is cut short, or does not hold the expected {size} bytes")
+
+
+class _Members(Codec):
+    """A standard-library codec, whose files may be several streams end to end."""
+
+    @abstractmethod
+    def _decompressor(self) -> Any: ...
+
+    def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
+        data = read(_INPUT_PIECE)
+        while True:
+            member = self._decompressor()
+            while not member.eof:
+                try:
+                    piece = member.decompress(data, _PIECE)
+                except (OSError, zlib.error) as error:
+                    raise self._damaged(error) from error
+                yield piece
+                # zlib hands back the input that it has not used; bz2 keeps it.
+                data = getattr(member, "unconsumed_tail", b"")
+                if not (piece or data or member.eof or (data := read(_INPUT_PIECE))):
+                    raise self._damaged()
+            if not (data := member.unused_data or read(_INPUT_PIECE)):
+                return
+
+
+class _Gzip(_Members):
+    suffix, levels, default_level = "gz", range(10), 9
+
+    def compress(self, data: bytes) -> bytes:
+        return gzip.compress(data, self.level, mtime=0)
+
+    def _decompressor(self) -> Any:
+        return zlib.decompressobj(16 + zlib.MAX_WBITS)
+
+
+class _Bzip2(_Members):
+    suffix, levels, default_level = "bz2", range(1, 10), 9
+
+    def compress(self, data: bytes) -> bytes:
+        return bz2.compress(data, self.level)
+
+    def _decompressor(self) -> Any:
+        return bz2.BZ2Decompressor()
+
+
+class _Brotli(Codec):
+    suffix, levels, default_level = "br", range(12), 11
+
+    def _library(self) -> Any:
+        return require("brotli", extra="brotli", purpose="The 'br' compression")
+
+    def compress(self, data: bytes) -> bytes:
+        return bytes(self._library().compress(data, quality=self.level))
+
+    def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
+        brotli = self._library()
+        stream = brotli.Decompressor()
+        piece = b""
+        while not stream.is_finished():
+            data = b""
+            if not piece and stream.can_accept_more_data() and not (data := read(_INPUT_PIECE)):
+                raise self._damaged()
+            try:
+                # The buffer doubles until it has passed the limit.
+                piece = stream.process(data, output_buffer_limit=_PIECE // 2)
+            except brotli.error as error:
+                raise self._damaged(error) from error
+            yield piece
+        if read(1):
+            raise self._damaged("bytes follow its end")
+
+
+class _Snappy(Codec):
+    suffix, levels, default_level = "snappy", range(0), 0
+
+    def _library(self) -> Any:
+        return require("cramjam", extra="snappy", purpose="The 'snappy' compression")
+
+    def compress(self, data: bytes) -> bytes:
+        return bytes(self._library().snappy.compress_raw(data))
+
+    def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
+        cramjam = self._library()
+        block = bytearray()
+        while data := read(_PIECE):
+            block += data
+            if len(block) > 32 + size + size // 6:  # Snappy's own worst case
+                raise self._damaged(f"it is too long for the expected {size} bytes")
+        try:
+            declared = cramjam.snappy.decompress_raw_len(block)
+            if declared != size:
+                raise self._damaged(f"it declares {declared} bytes, not the expected {size}")
+            if declared > 22 * len(block):  # at best, 3 bytes stand for 64
+                raise self._damaged()
+            output = memoryview(cramjam.snappy.decompress_raw(block))
+        except cramjam.DecompressionError as error:
+            raise self._damaged(error) from error
+        for start in range(0, len(output), _PIECE):
+            yield bytes(output[start : start + _PIECE])
+
+
+_CODECS: tuple[type[Codec], ...] = (_Brotli, _Bzip2, _Gzip, _Snappy, _Zstd)
+_SPELLINGS = {codec.suffix: codec() for codec in _CODECS} | {
+    f"{codec.suffix}:{level}": codec(level) for codec in _CODECS for level in codec.levels
+}
+
+
+def get_codec(spelling: str) -> Codec:
+    """The codec spelled `name` or `name:level`. Raises ValueError for any other spelling.
+
+    A codec's extra is imported when it first compresses or decompresses.
+    """
+    if isinstance(spelling, str) and spelling in _SPELLINGS:
+        return _SPELLINGS[spelling]
+    known = ", ".join(
+        codec.suffix + (f"[:{codec.levels[0]}-{codec.levels[-1]}]" if codec.levels else "")
+        for codec in _CODECS
+    )
+    raise ValueError(f"Unknown compression {spelling!r}. Use one of: {known}.")
