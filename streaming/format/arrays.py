@@ -12,9 +12,17 @@ from streaming.format.encoding_base import Encoding, check_length, wrong_type
 from streaming.format.errors import FormatError
 
 DTYPE_CODES = {
-    **{"uint8": 8, "uint16": 16, "uint32": 32, "uint64": 64},
-    **{"int8": 9, "int16": 17, "int32": 33, "int64": 65},
-    **{"float16": 18, "float32": 34, "float64": 66},
+    "uint8": 8,
+    "uint16": 16,
+    "uint32": 32,
+    "uint64": 64,
+    "int8": 9,
+    "int16": 17,
+    "int32": 33,
+    "int64": 65,
+    "float16": 18,
+    "float32": 34,
+    "float64": 66,
 }
 _CODE_OF = {np.dtype(name): bytes([code]) for name, code in DTYPE_CODES.items()}
 _DTYPE_OF = {code: np.dtype(name) for name, code in DTYPE_CODES.items()}

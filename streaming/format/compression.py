@@ -1,10 +1,9 @@
 """The codecs that compress a whole shard file."""
 
 import bz2
-import gzip
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,8 +28,19 @@ class Codec(ABC):
     def __init__(self, level: int | None = None) -> None:
         self.level = self.default_level if level is None else level
 
+    def compress(self, data: bytes) -> bytes:
+        return b"".join(self.compress_pieces([data], len(data)))
+
+    def compress_pieces(self, pieces: Iterable[bytes], size: int) -> Iterator[bytes]:
+        """Compress pieces that add up to `size` bytes into one frame."""
+        compressor = self._compressor(size)
+        for piece in pieces:
+            yield compressor.compress(piece)
+        yield compressor.flush()
+
     @abstractmethod
-    def compress(self, data: bytes) -> bytes: ...
+    def _compressor(self, size: int) -> Any:
+        """An object with zlib's `compress` and `flush`."""
 
     def decompress(self, read: Read, size: int) -> Iterator[bytes]:
         """Yield exactly `size` bytes in pieces of about 1 MiB at most, using `read` to its end.
@@ -64,9 +74,9 @@ class _Zstd(Codec):
     _END_TEXT = b"end of the input"
     _END_FRAME = zstandard.compress(_END_TEXT)
 
-    def compress(self, data: bytes) -> bytes:
+    def _compressor(self, size: int) -> Any:
         # mosaicml-streaming's decoder needs the content size.
-        return zstandard.ZstdCompressor(self.level, write_content_size=True).compress(data)
+        return zstandard.ZstdCompressor(self.level, write_content_size=True).compressobj(size)
 
     def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
         def inputs() -> Iterator[bytes]:
@@ -118,8 +128,8 @@ class _Members(Codec):
 class _Gzip(_Members):
     suffix, levels, default_level = "gz", range(10), 9
 
-    def compress(self, data: bytes) -> bytes:
-        return gzip.compress(data, self.level, mtime=0)
+    def _compressor(self, size: int) -> Any:
+        return zlib.compressobj(self.level, wbits=16 + zlib.MAX_WBITS)
 
     def _decompressor(self) -> Any:
         return zlib.decompressobj(16 + zlib.MAX_WBITS)
@@ -128,8 +138,8 @@ class _Gzip(_Members):
 class _Bzip2(_Members):
     suffix, levels, default_level = "bz2", range(1, 10), 9
 
-    def compress(self, data: bytes) -> bytes:
-        return bz2.compress(data, self.level)
+    def _compressor(self, size: int) -> Any:
+        return bz2.BZ2Compressor(self.level)
 
     def _decompressor(self) -> Any:
         return bz2.BZ2Decompressor()
@@ -141,8 +151,9 @@ class _Brotli(Codec):
     def _library(self) -> Any:
         return require("brotli", extra="brotli", purpose="The 'br' compression")
 
-    def compress(self, data: bytes) -> bytes:
-        return bytes(self._library().compress(data, quality=self.level))
+    def _compressor(self, size: int) -> Any:
+        stream = self._library().Compressor(quality=self.level)
+        return SimpleNamespace(compress=stream.process, flush=stream.finish)
 
     def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
         brotli = self._library()
@@ -168,8 +179,14 @@ class _Snappy(Codec):
     def _library(self) -> Any:
         return require("cramjam", extra="snappy", purpose="The 'snappy' compression")
 
-    def compress(self, data: bytes) -> bytes:
-        return bytes(self._library().snappy.compress_raw(data))
+    def _compressor(self, size: int) -> Any:
+        snappy, block = self._library().snappy, bytearray()
+
+        def gather(piece: bytes) -> bytes:
+            block.extend(piece)
+            return b""
+
+        return SimpleNamespace(compress=gather, flush=lambda: bytes(snappy.compress_raw(block)))
 
     def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
         cramjam = self._library()

@@ -15,9 +15,17 @@ from streaming.format.errors import FormatError
 
 _INT64 = struct.Struct("<q")
 _STRUCT_CODES = {
-    **{"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"},
-    **{"int8": "b", "int16": "h", "int32": "i", "int64": "q"},
-    **{"float16": "e", "float32": "f", "float64": "d"},
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
 }
 
 

@@ -1,9 +1,12 @@
 """Sizes and counts as people write them: "64mb", "10k"."""
 
 import math
-import numbers
 import re
 from fractions import Fraction
+
+import numpy as np
+
+_Number = int | float | np.integer | np.floating
 
 _PREFIXES = "kmgtpezy"
 _BYTE_UNITS = {"": 1, "b": 1} | {
@@ -49,7 +52,6 @@ def _parse(value: object, name: str, units: dict[str, int], expected: str) -> in
             number, unit = Fraction(match[1]), units[match[2]]
             if unit > 1 or number.denominator == 1:
                 return int(number * unit)
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if not value < 0 and value < math.inf:
-            return math.floor(value)
+    elif isinstance(value, _Number) and not isinstance(value, bool) and 0 <= value < math.inf:
+        return int(value)
     raise ValueError(f"{name} must be {expected}, and not negative. Got {value!r}.")

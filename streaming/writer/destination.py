@@ -1,0 +1,144 @@
+"""Where a writer's files go, and what it may replace there."""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+from streaming.storage import LocalStore, Store, StoreError, open_store
+from streaming.storage.retry import with_retries
+
+Location = str | os.PathLike[str]
+Out = Location | Sequence[Location | None]
+
+_INDEX = "index.json"
+_OWN_FILE = re.compile(
+    r"index\.json"
+    r"|shard\.\d{5,}\.(mds|json|csv|tsv|xsv)(\.meta)?(\.(br|bz2|gz|snappy|zstd))?"
+    r"|\.[0-9a-f]{32}\.partial"
+)
+
+
+class Destination:
+    """The one or two places named by `out`. Raises FileExistsError if one holds files."""
+
+    def __init__(self, out: Out, *, keep_local: bool, exist_ok: bool, retries: int) -> None:
+        local, remote = _open(out)
+        self._retries = retries
+        self._old_files = [
+            (store, self._replaceable(store, exist_ok)) for store in (remote, local) if store
+        ]
+        if remote and keep_local and not local:
+            local = LocalStore(tempfile.mkdtemp(prefix="mds-"))
+        self.local = local.url if local else None
+        self.remote = remote.url if remote else None
+        # Uploads are made from memory, so a local copy exists only where it is kept.
+        kept = local if keep_local or not remote else None
+        self._stores = [store for store in (remote, kept) if store]
+        for store in self._stores:
+            if isinstance(store, LocalStore):
+                store.root.mkdir(parents=True, exist_ok=True)
+        self._written: list[tuple[Store, str]] = []
+
+    def remove_old_dataset(self) -> None:
+        # Indexes first: none may outlive its shards, or come to describe ours.
+        old = [(store, name) for store, names in self._old_files for name in names]
+        self._delete(sorted(old, key=lambda file: file[1] != _INDEX))
+        self._old_files = []
+
+    def remove_written_shards(self) -> None:
+        self._delete(self._written)
+
+    def put_shard(self, name: str, pieces: Sequence[bytes], sleep: Callable[[float], None]) -> None:
+        for store in self._stores:
+            if isinstance(store, LocalStore):
+                _write_new_file(store.root / name, pieces)
+            else:
+                self._upload(store, name, b"".join(pieces), sleep)
+            self._written.append((store, name))
+
+    def publish(self, index: bytes, shard_sizes: dict[str, int]) -> None:
+        """Write the index, once every shard is seen to be in place."""
+        for store in self._stores:
+            found = self._sizes(store)
+            if _INDEX in found:
+                raise _second_writer(store.url_of(_INDEX))
+            for name, size in shard_sizes.items():
+                if found.get(name) != size:
+                    raise StoreError(
+                        f"{store.url_of(name)} was removed or changed after it was written. "
+                        "Write the dataset again, to a place that nothing else uses."
+                    )
+        for store in self._stores:
+            self._upload(store, _INDEX, index, time.sleep)
+
+    def _upload(self, store: Store, name: str, data: bytes, sleep: Callable[[float], None]) -> None:
+        with_retries(lambda: store.upload(name, data), self._retries, sleep=sleep)
+
+    def _delete(self, files: Iterable[tuple[Store, str]]) -> None:
+        for store, name in files:
+            with_retries(partial(store.delete, name), self._retries)
+
+    def _sizes(self, store: Store) -> dict[str, int]:
+        """Of the files, directly in the store, that a dataset's writer makes."""
+        if isinstance(store, LocalStore):
+            names = filter(_OWN_FILE.fullmatch, _entries(store))
+            return {name: (store.root / name).lstat().st_size for name in names}
+        return with_retries(
+            lambda: {name: stat.size for name, stat in store.files() if _OWN_FILE.fullmatch(name)},
+            self._retries,
+        )
+
+    def _replaceable(self, store: Store, exist_ok: bool) -> list[str]:
+        if exist_ok:
+            return list(self._sizes(store))
+        if isinstance(store, LocalStore):
+            example = min(_entries(store), default=None)
+        else:
+            example = with_retries(lambda: next((n for n, _ in store.files()), None), self._retries)
+        if example is not None:
+            raise FileExistsError(
+                f"{store.url} is not empty: it holds {example!r}. Choose another place, or pass "
+                "exist_ok=True to replace the dataset there and leave other files alone."
+            )
+        return []
+
+
+def _open(out: Out) -> tuple[Store | None, Store | None]:
+    """The local folder and the remote store."""
+    if isinstance(out, str | os.PathLike):
+        store = open_store(out)
+        return (store, None) if isinstance(store, LocalStore) else (None, store)
+    if not isinstance(out, tuple | list) or len(out) != 2 or not any(out):
+        raise ValueError("out must be a folder, a URL, or a pair (local folder, remote).")
+    local, remote = (open_store(location) if location else None for location in out)
+    if local and not isinstance(local, LocalStore):
+        raise ValueError(f"out is (local, remote), but its first part is the URL {local.url}.")
+    return local, (None if local and remote and local.identity == remote.identity else remote)
+
+
+def _entries(folder: LocalStore) -> list[str]:
+    return os.listdir(folder.root) if folder.root.exists() else []
+
+
+def _write_new_file(path: Path, pieces: Sequence[bytes]) -> None:
+    try:
+        with path.open("xb") as file:
+            file.writelines(pieces)
+            file.flush()
+            # Or after a power cut the index could name shards that never reached the disk.
+            os.fsync(file.fileno())
+    except FileExistsError:
+        raise _second_writer(str(path)) from None
+    except OSError as error:
+        path.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def _second_writer(url: str) -> FileExistsError:
+    return FileExistsError(
+        f"{url} appeared while this writer was running. Give each writer a place of its own."
+    )

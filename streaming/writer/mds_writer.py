@@ -1,0 +1,234 @@
+"""MDSWriter: checks the options, cuts the shards and publishes the index."""
+
+import copy
+import json
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from streaming.format.compression import get_codec
+from streaming.format.hashes import new_hash
+from streaming.format.sample_encoder import MAX_SHARD_BYTES, SampleEncoder, SampleError
+from streaming.format.shard_builder import ShardBuilder
+from streaming.format.sizes import format_bytes, parse_bytes, parse_count
+from streaming.writer.destination import Destination, Out
+from streaming.writer.pipeline import Entry, Pipeline
+
+# BUSY outlasts a step only when that step was interrupted, so half a step is never published.
+_OPEN, _BUSY, _FINISHED, _FAILED = range(4)
+
+
+class MDSWriter:
+    """Writes samples as an MDS dataset to a folder, a URL or a pair (local folder, remote).
+
+    index.json appears last, when `finish` is called or a `with` block ends without an exception.
+    Memory holds up to `max_workers` + 1 shards. Raises ValueError for a bad option, and
+    FileExistsError if `out` holds files, unless `exist_ok` allows replacing the dataset there.
+    """
+
+    format = "mds"
+    _state = _FAILED  # until the constructor has ended
+
+    def __init__(
+        self,
+        *,
+        columns: Mapping[str, str],
+        out: Out,
+        keep_local: bool = False,
+        compression: str | None = None,
+        hashes: Iterable[str] | None = None,
+        size_limit: int | str | None = 1 << 26,
+        progress_bar: bool = False,
+        max_workers: int | None = None,
+        retry: int = 2,
+        exist_ok: bool = False,
+        **unknown: object,
+    ) -> None:
+        if unknown:
+            raise ValueError(f"MDSWriter has no option {', '.join(map(repr, unknown))}.")
+        self._encoder = SampleEncoder(columns)
+        codec = get_codec(compression) if compression else None
+        if codec:
+            codec.compress(b"")  # a missing extra shows now, not after the first shard
+        algorithms = sorted([hashes] if hashes and isinstance(hashes, str) else hashes or ())
+        for algorithm in algorithms:
+            new_hash(algorithm)
+        limit = 0 if size_limit is None else parse_bytes(size_limit, "size_limit")
+        if limit > MAX_SHARD_BYTES:
+            raise ValueError(f"size_limit must be under 4 GiB. Got {size_limit!r}.")
+        self._limit = limit or MAX_SHARD_BYTES
+        workers = _count_workers(max_workers, self._limit)
+        self._config: Entry = {
+            "column_encodings": self._encoder.spellings,
+            "column_names": self._encoder.names,
+            "column_sizes": self._encoder.sizes,
+            "compression": compression or None,
+            "format": "mds",
+            "hashes": algorithms,
+            "size_limit": limit or None,
+            "version": 2,
+        }
+        self._config_json = _to_json(self._config)
+        self._shard = ShardBuilder(self._config_json)
+        self._largest_sample = MAX_SHARD_BYTES - self._shard.size - 4
+
+        self._destination = Destination(
+            out, keep_local=keep_local, exist_ok=exist_ok, retries=parse_count(retry, "retry")
+        )
+        self.local, self.remote = self._destination.local, self._destination.remote
+        self.shards: list[Entry] = []
+        """The index entries of the shards stored so far; all of them after `finish`."""
+        self._pipeline = Pipeline(self._destination, codec, algorithms, workers)
+        self._progress_bar = progress_bar
+        self._index_extras: Entry = {}
+        self._calls = 0
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._failure: BaseException | None = None
+        self._state = _OPEN
+
+    def get_config(self) -> dict[str, Any]:
+        """The settings that every shard embeds."""
+        return copy.deepcopy(self._config)
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """Add a sample. Keys that are not columns are ignored.
+
+        Raises SampleError, a ValueError, for a sample that would not read back as it is; the
+        writer stays usable. Any failure to store a shard is raised here too, and ends the writer.
+        """
+        with self._lock:
+            number = self._calls
+            self._calls = number + 1
+            if self._state != _OPEN:
+                raise self._closed()
+            pieces, length = self._encoder.encode(sample, number)
+            if length > self._largest_sample:
+                raise self._too_large(number, pieces)
+            try:
+                self._state = _BUSY
+                if self._pipeline.error:
+                    raise self._pipeline.error
+                # As in mosaicml-streaming, an oversized first sample leaves shard 0 empty.
+                if self._shard.size + length + 4 > self._limit:
+                    self._cut()
+                self._shard.add(pieces, length)
+                self._state = _OPEN
+            except BaseException as error:
+                self._abort(error)
+                raise
+
+    def finish(self) -> None:
+        """Store what is left, then index.json. Calling it again does nothing.
+
+        Raises RuntimeError if the writer has failed before.
+        """
+        with self._lock:
+            if self._state == _FINISHED:
+                return
+            if self._state != _OPEN:
+                raise self._closed()
+            try:
+                self._state = _BUSY
+                if len(self._shard):
+                    self._cut()
+                self._prepare_to_store()
+                self._collect(self._pipeline.drain())
+                self._pipeline.stop()
+                files = (entry["zip_data"] or entry["raw_data"] for entry in self.shards)
+                self._destination.publish(
+                    _to_json({"shards": self.shards, "version": 2, **self._index_extras}),
+                    {file["basename"]: file["bytes"] for file in files},
+                )
+                self._state = _FINISHED
+            except BaseException as error:
+                self._abort(error)
+                raise
+
+    def __enter__(self) -> "MDSWriter":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.finish()
+        else:
+            self._abort(error)
+
+    def __del__(self) -> None:
+        if self._state == _OPEN and self._calls and self._pid == os.getpid():
+            warnings.warn(
+                f"{self.remote or self.local} has no index.json, because its MDSWriter was "
+                "dropped unfinished. Call finish(), or use the writer in a `with` block.",
+                stacklevel=1,
+            )
+
+    def _set_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Have index.json carry this under its top-level key "mds_streaming"."""
+        self._index_extras = {"mds_streaming": json.loads(_to_json(metadata))}
+
+    def _discard(self) -> None:
+        """Give up and delete the shards written so far. Does nothing after `finish` succeeded."""
+        if self._state != _FINISHED:
+            self._abort(RuntimeError("it was discarded"))
+            self._destination.remove_written_shards()
+
+    def _cut(self) -> None:
+        self._prepare_to_store()
+        self._collect(self._pipeline.make_room())
+        self._pipeline.submit(self._shard)
+        self._shard = ShardBuilder(self._config_json)
+
+    def _prepare_to_store(self) -> None:
+        if self._pid != os.getpid():
+            raise RuntimeError(
+                "An MDSWriter works only in the process that made it. "
+                "Give each process its own writer and its own folder."
+            )
+        # As late as possible, so that a run that fails at its start costs no data.
+        self._destination.remove_old_dataset()
+
+    def _collect(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.shards.append(self.get_config() | entry)
+            if self._progress_bar:
+                file = entry["zip_data"] or entry["raw_data"]
+                print(f"Stored {file['basename']}, {format_bytes(file['bytes'])}", file=sys.stderr)
+
+    def _abort(self, error: BaseException) -> None:
+        with self._lock:
+            if self._state in (_OPEN, _BUSY):
+                self._state, self._failure = _FAILED, error
+                self._shard = ShardBuilder(self._config_json)
+            if self._pid == os.getpid():
+                self._pipeline.stop()
+
+    def _closed(self) -> RuntimeError:
+        if self._state == _FINISHED:
+            return RuntimeError("This MDSWriter is finished, and takes no more samples.")
+        cause = "was interrupted" if self._failure is None else f"failed ({self._failure!r})"
+        return RuntimeError(f"This MDSWriter {cause}, so its dataset is incomplete. Start again.")
+
+    def _too_large(self, number: int, pieces: list[bytes]) -> SampleError:
+        size, column = max(zip(map(len, pieces[1:]), self._encoder.names, strict=True))
+        return SampleError(
+            number,
+            column,
+            f"with its {format_bytes(size)}, the sample does not fit in a shard, which must stay "
+            "under 4 GiB. Split it into several samples",
+        )
+
+
+def _count_workers(max_workers: int | None, shard_bytes: int) -> int:
+    if max_workers is None:
+        # Enough to keep the cores and the network busy, within about 1 GiB of shards.
+        return max(1, min((os.cpu_count() or 1) + 2, 16, 2**30 // shard_bytes))
+    if (workers := parse_count(max_workers, "max_workers")) < 1:
+        raise ValueError(f"max_workers must be at least 1, or None. Got {max_workers!r}.")
+    return workers
+
+
+def _to_json(obj: object) -> bytes:
+    return json.dumps(obj, sort_keys=True).encode()

@@ -1,0 +1,98 @@
+"""Hashing, compressing and storing finished shards on a bounded number of threads."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any
+
+from streaming.format.compression import Codec
+from streaming.format.hashes import new_hash
+from streaming.format.shard_builder import ShardBuilder
+from streaming.writer.destination import Destination
+
+Entry = dict[str, Any]
+
+
+class Pipeline:
+    """Holds at most `workers` shards at once. `error` is the first failure of any of them."""
+
+    def __init__(
+        self, destination: Destination, codec: Codec | None, hashes: list[str], workers: int
+    ) -> None:
+        self.error: BaseException | None = None
+        self._destination, self._codec, self._hashes = destination, codec, hashes
+        self._workers = workers
+        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="mds-writer")
+        self._running: deque[Future[Entry]] = deque()
+        self._submitted = 0
+        self._stopped = threading.Event()
+
+    def make_room(self) -> Iterator[Entry]:
+        """Yield the entries of stored shards in order, waiting until one more shard fits."""
+        while self._running and (len(self._running) >= self._workers or self._running[0].done()):
+            yield self._next_entry()
+
+    def submit(self, shard: ShardBuilder) -> None:
+        name = f"shard.{self._submitted:05}.mds"
+        self._submitted += 1
+        self._running.append(self._pool.submit(self._store, name, shard))
+
+    def drain(self) -> Iterator[Entry]:
+        while self._running:
+            yield self._next_entry()
+
+    def stop(self) -> None:
+        """End the threads. They give up at their next piece; a request under way is waited for."""
+        self._stopped.set()
+        self._pool.shutdown(cancel_futures=True)
+        self._running.clear()
+
+    def _next_entry(self) -> Entry:
+        future = self._running.popleft()
+        if future.exception() and self.error:
+            raise self.error  # not the CancelledError that it caused in other shards
+        return future.result()
+
+    def _store(self, name: str, shard: ShardBuilder) -> Entry:
+        try:
+            pieces = shard.take_file()
+            entry = {
+                "raw_data": self._record(name, pieces),
+                "samples": len(shard),
+                "zip_data": None,
+            }
+            if self._codec:
+                name += f".{self._codec.suffix}"
+                # Popping frees each piece once it is compressed.
+                raw = self._until_stopped(map(deque.popleft, [pieces] * len(pieces)))
+                pieces = deque(self._codec.compress_pieces(raw, shard.size))
+                entry["zip_data"] = self._record(name, pieces)
+            self._pause(0)
+            self._destination.put_shard(name, pieces, self._pause)
+            pieces.clear()
+            return entry
+        except BaseException as error:
+            if not self._stopped.is_set():
+                self.error = error
+                self._stopped.set()
+            raise
+
+    def _record(self, name: str, pieces: deque[bytes]) -> Entry:
+        digests = {}
+        for algorithm in self._hashes:
+            state = new_hash(algorithm)
+            for piece in self._until_stopped(pieces):
+                state.update(piece)
+            digests[algorithm] = state.hexdigest()
+        return {"basename": name, "bytes": sum(map(len, pieces)), "hashes": digests}
+
+    def _until_stopped(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        for piece in pieces:
+            if self._stopped.is_set():
+                raise CancelledError
+            yield piece
+
+    def _pause(self, seconds: float) -> None:
+        if self._stopped.wait(seconds):
+            raise CancelledError
