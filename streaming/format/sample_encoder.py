@@ -32,7 +32,7 @@ class MissingColumnError(SampleError, KeyError):
 
 
 class SampleEncoder:
-    """The prepared encodings of one schema. `names`, `spellings` and `sizes` are in stored order."""
+    """The encodings of one schema. `names`, `spellings` and `sizes` are in stored order."""
 
     def __init__(self, columns: Mapping[str, str]) -> None:
         if not (

@@ -13,7 +13,6 @@ import numpy as np
 from streaming.format.encoding_base import Encoding, check_length, show, wrong_type
 from streaming.format.errors import FormatError
 
-_INT64 = struct.Struct("<q")
 _STRUCT_CODES = {
     "uint8": "B",
     "uint16": "H",
@@ -47,10 +46,10 @@ def _integer(obj: Any) -> int:
     return int(number)
 
 
-def _pack_integer(packer: struct.Struct, obj: Any, dtype: str) -> bytes:
+def _pack_integer(layout: str, obj: Any, dtype: str) -> bytes:
     number = operator.index(obj) if isinstance(obj, np.integer) else _integer(obj)
     try:
-        return packer.pack(number)
+        return struct.pack(layout, number)
     except struct.error:
         limits = np.iinfo(dtype)
         raise ValueError(
@@ -59,17 +58,17 @@ def _pack_integer(packer: struct.Struct, obj: Any, dtype: str) -> bytes:
         ) from None
 
 
-def _pack_float(packer: struct.Struct, obj: Any, dtype: str) -> bytes:
+def _pack_float(layout: str, obj: Any, dtype: str) -> bytes:
     """Fractions round to the nearest value of the type. Integers must be kept exactly."""
     number = obj if type(obj) is float else _number(obj)
     try:
         nearest = float(number)
         if math.isinf(nearest) and nearest != number:
             raise OverflowError
-        data = packer.pack(nearest)
+        data = struct.pack(layout, nearest)
     except OverflowError:
         raise ValueError(f"{show(number)} is too large for {dtype}. Use a wider encoding") from None
-    if isinstance(number, int) and packer.unpack(data)[0] != number:
+    if isinstance(number, int) and struct.unpack(layout, data)[0] != number:
         raise ValueError(
             f"{dtype} cannot hold the integer {show(number)} exactly. "
             "Use an integer encoding, or pass a float to have it rounded"
@@ -82,8 +81,8 @@ class Int(Encoding):
 
     def encode(self, obj: Any) -> bytes:
         if type(obj) is int and -(2**63) <= obj < 2**63:
-            return _INT64.pack(obj)
-        return _pack_integer(_INT64, obj, "int64")
+            return struct.pack("<q", obj)
+        return _pack_integer("<q", obj, "int64")
 
     def decode(self, data: bytes) -> int:
         check_length(data, 8)
@@ -97,11 +96,8 @@ class Scalar(Encoding):
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.size = self.dtype.itemsize
         self._name = self.dtype.name
-        self._packer = struct.Struct("<" + _STRUCT_CODES[self._name])
+        self._layout = "<" + _STRUCT_CODES[self._name]
         self._is_float = self.dtype.kind == "f"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Scalar, (self.dtype,)  # a Struct does not pickle
 
     def encode(self, obj: Any) -> bytes:
         if type(obj) is self.dtype.type:
@@ -111,7 +107,7 @@ class Scalar(Encoding):
                 obj = float(obj) if self._is_float else int(obj)
             except ValueError:
                 raise wrong_type(obj, f"a number for {self._name}") from None
-        return (_pack_float if self._is_float else _pack_integer)(self._packer, obj, self._name)
+        return (_pack_float if self._is_float else _pack_integer)(self._layout, obj, self._name)
 
     def decode(self, data: bytes) -> Any:
         check_length(data, self.size)
@@ -136,10 +132,8 @@ class StrInt(Encoding):
 
 
 class StrFloat(Encoding):
-    _FLOAT64 = struct.Struct("<d")
-
     def encode(self, obj: Any) -> bytes:
-        (number,) = self._FLOAT64.unpack(_pack_float(self._FLOAT64, obj, "float64"))
+        (number,) = struct.unpack("<d", _pack_float("<d", obj, "float64"))
         return str(number).encode()
 
     def decode(self, data: bytes) -> Any:

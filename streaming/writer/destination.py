@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from streaming.storage import LocalStore, Store, StoreError, open_store
+from streaming.storage import LocalStore, NotFoundError, Store, StoreError, open_store
 from streaming.storage.retry import with_retries
 
 Location = str | os.PathLike[str]
@@ -44,18 +44,18 @@ class Destination:
         self._written: list[tuple[Store, str]] = []
 
     def remove_old_dataset(self) -> None:
-        # Indexes first: none may outlive its shards, or come to describe ours.
-        old = [(store, name) for store, names in self._old_files for name in names]
-        self._delete(sorted(old, key=lambda file: file[1] != _INDEX))
+        self._delete((store, name) for store, names in self._old_files for name in names)
         self._old_files = []
 
-    def remove_written_shards(self) -> None:
+    def remove_written_files(self) -> None:
         self._delete(self._written)
 
     def put_shard(self, name: str, pieces: Sequence[bytes], sleep: Callable[[float], None]) -> None:
         for store in self._stores:
             if isinstance(store, LocalStore):
                 _write_new_file(store.root / name, pieces)
+            elif with_retries(partial(_exists, store, name), self._retries, sleep=sleep):
+                raise _second_writer(store.url_of(name))
             else:
                 self._upload(store, name, b"".join(pieces), sleep)
             self._written.append((store, name))
@@ -73,13 +73,15 @@ class Destination:
                         "Write the dataset again, to a place that nothing else uses."
                     )
         for store in self._stores:
+            self._written.append((store, _INDEX))  # an interrupted upload may still land
             self._upload(store, _INDEX, index, time.sleep)
 
     def _upload(self, store: Store, name: str, data: bytes, sleep: Callable[[float], None]) -> None:
         with_retries(lambda: store.upload(name, data), self._retries, sleep=sleep)
 
     def _delete(self, files: Iterable[tuple[Store, str]]) -> None:
-        for store, name in files:
+        # Indexes first: none may outlive its shards, or come to describe others.
+        for store, name in sorted(files, key=lambda file: file[1] != _INDEX):
             with_retries(partial(store.delete, name), self._retries)
 
     def _sizes(self, store: Store) -> dict[str, int]:
@@ -118,6 +120,14 @@ def _open(out: Out) -> tuple[Store | None, Store | None]:
     if local and not isinstance(local, LocalStore):
         raise ValueError(f"out is (local, remote), but its first part is the URL {local.url}.")
     return local, (None if local and remote and local.identity == remote.identity else remote)
+
+
+def _exists(store: Store, name: str) -> bool:
+    try:
+        store.stat(name)
+    except NotFoundError:
+        return False
+    return True
 
 
 def _entries(folder: LocalStore) -> list[str]:

@@ -173,7 +173,7 @@ class MDSWriter:
         """Give up and delete the shards written so far. Does nothing after `finish` succeeded."""
         if self._state != _FINISHED:
             self._abort(RuntimeError("it was discarded"))
-            self._destination.remove_written_shards()
+            self._destination.remove_written_files()
 
     def _cut(self) -> None:
         self._prepare_to_store()
