@@ -1,1 +1,6 @@
-"""The `mds` command, and the Python functions behind it."""
+"""Turn corpora into MDS datasets: the `mds` command and the functions behind it."""
+
+from .conversion import Summary, convert
+from .records import ConvertError, RecordError
+
+__all__ = ["ConvertError", "RecordError", "Summary", "convert"]

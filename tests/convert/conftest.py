@@ -1,0 +1,20 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from streaming_writer.cli import main
+
+
+@pytest.fixture
+def mds(tmp_path, monkeypatch, capsys):
+    """Run the command in this process, in tmp_path. `error` is the message it exits with."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mds", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return SimpleNamespace(error=ended.value.code or None, output=capsys.readouterr().out)
+
+    return run

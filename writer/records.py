@@ -1,0 +1,32 @@
+"""What readers hand over, and what is raised for input that cannot be converted."""
+
+from typing import Any, NamedTuple
+
+MAX_RECORD_CHARACTERS = 64 << 20
+MAX_NESTING = 100
+MAX_COLUMNS = 4096
+
+
+class ConvertError(ValueError):
+    """An input or an option is wrong. The message names the place, the cause and the cure."""
+
+
+class RecordError(ConvertError):
+    """One record is bad, and those after it can still be read."""
+
+
+class Record(NamedTuple):
+    file: str
+    line: int
+    size: int
+    """Characters of input."""
+    values: dict[str, Any]
+
+
+def bad_record(file: str, line: int, problem: str) -> RecordError:
+    return RecordError(f"{file}, line {line}: {problem}")
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
