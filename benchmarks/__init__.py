@@ -1,0 +1,1 @@
+"""Side-by-side measurements. Run them from the repository's root, on an idle machine."""

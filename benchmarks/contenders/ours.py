@@ -1,0 +1,22 @@
+"""Our dataset under our loader, at its defaults."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from benchmarks.contenders import Settings
+from benchmarks.contenders.mds import write
+from benchmarks.workloads import Workload
+from streaming import StreamingDataLoader, StreamingDataset
+
+__all__ = ["candidates", "loader", "write"]
+
+
+def candidates(workload: Workload) -> list[Settings]:
+    return [Settings({}, {})]
+
+
+def loader(folder: str, workload: Workload, batch_size: int, workers: int) -> Iterable[Any]:
+    dataset = StreamingDataset(local=folder, shuffle=True, batch_size=batch_size)
+    return StreamingDataLoader(
+        dataset, batch_size=batch_size, num_workers=workers, persistent_workers=workers > 0
+    )
