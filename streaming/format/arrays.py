@@ -107,6 +107,14 @@ class NDArray(Encoding):
         return array
 
     def decode(self, data: bytes) -> Array[Any]:
+        dtype, shape, start = self.layout(data)
+        try:
+            return np.ndarray(shape, dtype, data, start).copy()
+        except (ValueError, OverflowError) as error:
+            raise FormatError(f"an array cannot have shape {shape}: {error}") from error
+
+    def layout(self, data: Any) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+        """A payload's dtype and shape, and where its values start."""
         dtype, shape, start = self.dtype, self.shape, 0
         try:
             if dtype is None:
@@ -118,7 +126,4 @@ class NDArray(Encoding):
         except (LookupError, struct.error):
             raise FormatError("the array's dtype or shape header is malformed") from None
         check_length(data, start + math.prod(shape) * dtype.itemsize)
-        try:
-            return np.ndarray(shape, dtype, data, start).copy()
-        except (ValueError, OverflowError) as error:
-            raise FormatError(f"an array cannot have shape {shape}: {error}") from error
+        return dtype, shape, start

@@ -1,0 +1,63 @@
+"""All streams' shards under one numbering."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streaming.cache.mirror import Mirror
+from streaming.cache.source import Source
+from streaming.cache.system import allow_open_files
+
+_PARALLEL_INDEXES = 16
+_FILES_PER_STREAM = 3
+
+
+class Catalog:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        if len(sources) == 1:
+            self.mirrors = [Mirror(sources[0])]
+        else:
+            if len(sources) > _PARALLEL_INDEXES:
+                allow_open_files(1024 + 2 * _FILES_PER_STREAM * len(sources))
+            with ThreadPoolExecutor(_PARALLEL_INDEXES) as pool:
+                self.mirrors = list(pool.map(Mirror, sources))
+        self.shards_per_stream = np.array([len(m.index) for m in self.mirrors], np.int64)
+        self.first_shards = np.cumsum(self.shards_per_stream) - self.shards_per_stream
+        self.stream_of = np.repeat(np.arange(len(sources)), self.shards_per_stream)
+        self.samples = self.gather(lambda mirror: mirror.index.samples)
+        self.raw_bytes = self.gather(lambda mirror: mirror.index.raw_bytes)
+        self.footprints = self.gather(Mirror.footprints)
+        self.first_samples = np.cumsum(self.samples) - self.samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def gather(self, column: Callable[[Mirror], NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate([column(mirror) for mirror in self.mirrors])
+
+    def find(self, shard: int) -> tuple[Mirror, int]:
+        """The shard's stream, and its number there."""
+        stream = self.stream_of[shard]
+        return self.mirrors[stream], shard - int(self.first_shards[stream])
+
+    def locate(self, sample_id: int) -> tuple[int, int]:
+        """The shard and the row of a sample."""
+        shard = int(self.first_samples.searchsorted(sample_id, side="right")) - 1
+        return shard, sample_id - int(self.first_samples[shard])
+
+    def is_ready(self) -> NDArray[np.bool_]:
+        return self.gather(Mirror.is_ready)
+
+    def table_column(self, name: str) -> NDArray[np.int64]:
+        """A copy of one column of the shared tables, with zeros for streams that have none."""
+
+        def column(mirror: Mirror) -> NDArray[np.int64]:
+            if not mirror.has_folder:
+                return np.zeros(len(mirror.index), np.int64)
+            values: NDArray[np.int64] = getattr(mirror.attachment.table, name)
+            return values[: len(mirror.index)]
+
+        return self.gather(column)

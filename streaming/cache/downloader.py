@@ -1,0 +1,129 @@
+"""The node's downloader: whichever process needs a shard first fetches it for all."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from streaming.cache.budget import Budget, NextUses
+from streaming.cache.catalog import Catalog
+from streaming.cache.folder import FETCHING, PINNED, byte_of
+from streaming.cache.locks import wait_until
+from streaming.cache.shard_files import ShardFiles
+from streaming.cache.system import explained
+from streaming.cache.transfer import CancelledError
+
+# For this long, a failed prefetch is the answer for its shard. After it, the outage may be over.
+_FAILURE_STANDS = 10.0
+_FETCHES_PER_OPEN = 3
+
+
+class Downloader:
+    def __init__(self, catalog: Catalog, limit: int | None) -> None:
+        self.catalog = catalog
+        self.budget = Budget(catalog, limit)
+        self._failures: dict[int, tuple[float, Exception]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_failures": {}}
+
+    def open(self, shard: int, next_uses: NextUses | None = None) -> int:
+        """A descriptor of the shard, after fetching it or waiting for whoever does."""
+        mirror, number = self.catalog.find(shard)
+        fd = mirror.open(number)
+        for _ in range(_FETCHES_PER_OPEN):
+            if fd is not None:
+                break
+            mirror.recover_deleted_folder()
+            with self._pinned(shard):
+                self._fetch_now(shard, next_uses)
+                fd = mirror.open(number)
+        if fd is None:
+            raise RuntimeError(
+                f"The cached copy of {mirror.url_of(number)} vanishes as soon as it is fetched. "
+                f"Stop whatever cleans {mirror.attachment.folder.root}, or move `local`."
+            )
+        return fd
+
+    def prepare(self, shard: int) -> None:
+        os.close(self.open(shard))
+
+    def prefetch(
+        self,
+        shard: int,
+        next_uses: NextUses | None = None,
+        cancelled: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Fetch the shard unless somebody is at it or there is no room. `open` raises failures."""
+        if self._recent_failure(shard):
+            return
+        mirror, number = self.catalog.find(shard)
+        locks = None
+        try:
+            if mirror.attachment.folder.locks.try_lock(byte_of(FETCHING, number)):
+                locks = mirror.attachment.folder.locks
+                self._fetch(shard, lambda: self.budget.reserve(shard, next_uses, False), cancelled)
+        except CancelledError:
+            pass
+        except Exception as error:
+            if locks and not locks.was_deleted():
+                self._failures[shard] = time.monotonic(), error.with_traceback(None)
+        finally:
+            if locks:
+                locks.release(byte_of(FETCHING, number))
+
+    def _fetch_now(self, shard: int, next_uses: NextUses | None) -> None:
+        mirror, number = self.catalog.find(shard)
+        folder, patience = mirror.attachment.folder, mirror.source.patience
+
+        def reserve() -> bool:
+            what = f"room in {folder.root} under cache_limit, where all shards are being read"
+            wait_until(
+                lambda: self.budget.reserve(shard, next_uses, True), patience, what, self._activity
+            )
+            return True
+
+        what = f"another process to fetch {mirror.url_of(number)}"
+        # The holder may itself be waiting for room, behind other downloads.
+        pulse = self._activity if self.budget.is_tight else lambda: folder.pulse(number)
+        with folder.locks.locked(byte_of(FETCHING, number), patience, what, pulse):
+            failure = self._recent_failure(shard)
+            self._failures.pop(shard, None)
+            if failure and not mirror.attachment.table.stamp[number]:
+                raise failure
+            try:
+                self._fetch(shard, reserve, lambda: False)
+            except FileNotFoundError:
+                if not folder.locks.was_deleted():
+                    raise
+
+    def _fetch(
+        self, shard: int, reserve: Callable[[], bool], cancelled: Callable[[], bool]
+    ) -> None:
+        mirror, number = self.catalog.find(shard)
+        with explained(mirror.attachment.folder.root):
+            files = ShardFiles(mirror, number)
+            if not files.accept_existing() and reserve():
+                files.download(cancelled)
+
+    def _recent_failure(self, shard: int) -> Exception | None:
+        when, error = self._failures.get(shard, (0.0, None))
+        return error if time.monotonic() - when < _FAILURE_STANDS else None
+
+    def _activity(self) -> object:
+        """Changes while any download into this cache moves."""
+        unfinished = (self.catalog.table_column("held") > 0) & ~self.catalog.is_ready()
+        places = map(self.catalog.find, unfinished.nonzero()[0].tolist())
+        return [mirror.attachment.folder.pulse(number) for mirror, number in places]
+
+    @contextmanager
+    def _pinned(self, shard: int) -> Iterator[None]:
+        """Keeps others from evicting the shard between its arrival and our opening it."""
+        mirror, number = self.catalog.find(shard)
+        locks, byte = mirror.attachment.folder.locks, byte_of(PINNED, number)
+        wait_until(lambda: locks.try_share(byte), mirror.source.patience, "an eviction to end")
+        try:
+            yield
+        finally:
+            locks.release(byte)

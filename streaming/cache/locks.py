@@ -1,0 +1,137 @@
+"""Locks on the bytes of one file. The kernel releases them when their process dies."""
+
+import errno
+import fcntl
+import os
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_LONGEST_POLL = 0.02
+
+
+class LockFile:
+    """POSIX locks, which a forked child does not inherit.
+
+    They do not exclude threads, and closing any descriptor of the file drops them all. So a
+    process has one instance per file, from `LockFile.at`, and it counts the holders itself.
+    """
+
+    _instances: "weakref.WeakValueDictionary[tuple[int, int], LockFile]"
+    _instances = weakref.WeakValueDictionary()
+    # Re-entrant, because a finaliser that releases a lock can run at any allocation.
+    _mutex = threading.RLock()
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._exclusive: set[int] = set()
+        self._shared: Counter[int] = Counter()
+        weakref.finalize(self, os.close, self._fd).atexit = False
+
+    @classmethod
+    def at(cls, path: Path) -> "LockFile":
+        with cls._mutex:
+            locks = cls._instances.get(_inode(path)) if path.exists() else None
+            if locks is None:
+                locks = cls(path)
+                cls._instances[_inode(locks._fd)] = locks
+            return locks
+
+    def was_deleted(self) -> bool:
+        return not self._path.exists() or _inode(self._path) != _inode(self._fd)
+
+    def try_lock(self, byte: int) -> bool:
+        with self._mutex:
+            if self.held_here(byte) or not self._try(fcntl.LOCK_EX, byte):
+                return False
+            self._exclusive.add(byte)
+            return True
+
+    def try_share(self, byte: int) -> bool:
+        with self._mutex:
+            if byte in self._exclusive:
+                return False
+            if byte not in self._shared and not self._try(fcntl.LOCK_SH, byte):
+                return False
+            self._shared[byte] += 1
+            return True
+
+    def release(self, byte: int) -> None:
+        with self._mutex:
+            if self._shared[byte] > 1:
+                self._shared[byte] -= 1
+                return
+            del self._shared[byte]
+            self._exclusive.discard(byte)
+            self._try(fcntl.LOCK_UN, byte)
+
+    def held_here(self, byte: int) -> bool:
+        return byte in self._exclusive or byte in self._shared
+
+    def shared_elsewhere(self, byte: int) -> bool:
+        """Whether another process holds this byte, which nobody locks exclusively for long."""
+        with self._mutex:
+            if not self._try(fcntl.LOCK_EX, byte):
+                return True
+            self._try(fcntl.LOCK_SH if byte in self._shared else fcntl.LOCK_UN, byte)
+            return False
+
+    @contextmanager
+    def locked(
+        self, byte: int, patience: float, what: str, pulse: Callable[[], object] = lambda: None
+    ) -> Iterator[None]:
+        wait_until(lambda: self.try_lock(byte), patience, what, pulse)
+        try:
+            yield
+        finally:
+            self.release(byte)
+
+    def _try(self, kind: int, byte: int) -> bool:
+        try:
+            fcntl.lockf(self._fd, kind if kind == fcntl.LOCK_UN else kind | fcntl.LOCK_NB, 1, byte)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                return False
+            raise OSError(
+                f"Cannot lock {self._path}: {error.strerror}. A cache needs a file system with "
+                "locks: set `local` to a folder on the node's own disk."
+            ) from error
+        return True
+
+    @classmethod
+    def _forget_parents_locks(cls) -> None:
+        cls._mutex = threading.RLock()
+        for locks in cls._instances.values():
+            locks._exclusive.clear()
+            locks._shared.clear()
+
+
+os.register_at_fork(after_in_child=LockFile._forget_parents_locks)
+
+
+def wait_until(
+    done: Callable[[], bool], patience: float, what: str, pulse: Callable[[], object] = lambda: None
+) -> None:
+    """Poll `done`. Raises TimeoutError once `pulse` has given one value for `patience` seconds."""
+    delay, last_pulse, last_change = 0.0005, None, time.monotonic()
+    while not done():
+        now, current = time.monotonic(), pulse()
+        if current != last_pulse:
+            last_pulse, last_change = current, now
+        elif now - last_change > patience:
+            raise TimeoutError(
+                f"Waited for {what}, and saw no progress for {patience:.0f} s. Another process "
+                "that uses this cache is stopped or stuck: end it, or raise download_timeout."
+            )
+        time.sleep(delay)
+        delay = min(delay * 1.5, _LONGEST_POLL)
+
+
+def _inode(file: Path | int) -> tuple[int, int]:
+    stat = os.stat(file)
+    return stat.st_dev, stat.st_ino

@@ -1,0 +1,70 @@
+"""Fetching ahead of one reader, and telling the node which shards it is about to use."""
+
+import os
+import threading
+import time
+from collections import deque
+
+from streaming.cache.budget import NextUses
+from streaming.cache.downloader import Downloader
+from streaming.cache.folder import WANTED, byte_of
+from streaming.cache.locks import LockFile
+
+_THREADS = 6
+_CLOSE_SECONDS = 1.0
+
+
+class Prefetcher:
+    """Its threads end when they run out of work, and never keep the interpreter from exiting."""
+
+    def __init__(self, downloader: Downloader, next_uses: NextUses | None = None) -> None:
+        self._downloader = downloader
+        self._next_uses = next_uses
+        self._pid = os.getpid()
+        self._queue: deque[int] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._mutex = threading.RLock()
+        self._closed = False
+        self._wanted: dict[int, tuple[LockFile, int]] = {}
+
+    def fetch(self, shards: list[int]) -> None:
+        """Replace the list of shards to fetch, most urgent first."""
+        with self._mutex:
+            self._queue = deque(shards)
+            for _ in range(min(len(shards), _THREADS - len(self._threads))):
+                thread = threading.Thread(target=self._work, name="mds-prefetch", daemon=True)
+                self._threads.add(thread)
+                thread.start()
+
+    def want(self, shards: list[int]) -> None:
+        """Replace the shards that others should evict last. A kill withdraws them too."""
+        for shard in self._wanted.keys() - shards:
+            locks, byte = self._wanted.pop(shard)
+            locks.release(byte)
+        for shard in shards - self._wanted.keys():
+            mirror, number = self._downloader.catalog.find(shard)
+            locks, byte = mirror.attachment.folder.locks, byte_of(WANTED, number)
+            if locks.try_share(byte):
+                self._wanted[shard] = locks, byte
+
+    def close(self) -> None:
+        """A stalled download is left to its own timeout."""
+        if os.getpid() != self._pid:
+            return
+        self._closed = True
+        self.fetch([])
+        self.want([])
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in self._threads - {threading.current_thread()}:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        while (shard := self._next()) is not None:
+            self._downloader.prefetch(shard, self._next_uses, lambda: self._closed)
+
+    def _next(self) -> int | None:
+        with self._mutex:
+            if self._queue:
+                return self._queue.popleft()
+            self._threads.discard(threading.current_thread())
+            return None

@@ -1,0 +1,75 @@
+"""Where one stream's shards come from, and where their copies go."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from streaming.format.index import INDEX_NAME
+from streaming.format.index_parser import check_index_size
+from streaming.storage.retry import with_retries
+from streaming.storage.store import FileStat, NotFoundError, Store
+
+T = TypeVar("T")
+
+PIECE_SIZE = 1 << 20
+_LONGEST_BACKOFF = 22
+
+
+class MissingIndexError(NotFoundError, RuntimeError):
+    """There is no dataset at this place. mosaicml-streaming raises either type for that."""
+
+
+class DatasetChangedError(RuntimeError):
+    """The data is no longer what the dataset's index described."""
+
+
+@dataclass(frozen=True)
+class Source:
+    store: Store
+    local: Path | None
+    """The cache. None stands for the account's default one."""
+    in_place: Path | None
+    """The store's own folder, if it is read where it is."""
+    retries: int
+    timeout: float
+    validate_hash: str | None
+    keep_zip: bool
+
+    @property
+    def patience(self) -> float:
+        """How long a healthy process can be silent while it fetches: connect, read, back off."""
+        return 2 * self.timeout + _LONGEST_BACKOFF
+
+    @property
+    def index_url(self) -> str:
+        return self.store.url_of(INDEX_NAME)
+
+    def retrying(self, action: Callable[[], T]) -> T:
+        return with_retries(action, self.retries)
+
+    def stat_index(self) -> FileStat:
+        try:
+            stat = self.retrying(lambda: self.store.stat(INDEX_NAME))
+        except NotFoundError as error:
+            raise MissingIndexError(self._explain_missing_index(error)) from error
+        check_index_size(stat.size, self.index_url)
+        return stat
+
+    def changed(self) -> DatasetChangedError:
+        return DatasetChangedError(
+            f"{self.store.url} was rewritten after this dataset read its index, and old and new "
+            "samples must not mix. Create the dataset again. Write new data to a new place."
+        )
+
+    def _explain_missing_index(self, error: NotFoundError) -> str:
+        for name in ("index.mds", "index.mds.gz"):
+            try:
+                self.store.stat(name)
+            except OSError:
+                continue
+            return f"{self.store.url} is in the 2022 format. Rewrite it with `mds convert`."
+        return (
+            f"No dataset at {self.store.url}: {error} A dataset's folder holds {INDEX_NAME}, "
+            "which its writer adds last. If it has one folder per split, pass `split`."
+        )

@@ -1,0 +1,27 @@
+"""Checks on what users pass."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+
+def whole_number(value: Any, name: str, least: int = 0, most: int = 2**63 - 1) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or number < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    if number > most:
+        raise ValueError(f"{name} can be at most {most}, not {number}.")
+    return number
+
+
+def optional_count(value: Any, name: str, most: int = 2**63 - 1) -> int | None:
+    return None if value is None else whole_number(value, name, 1, most)
+
+
+def one_of(value: str, name: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return value

@@ -1,0 +1,98 @@
+"""Turning a worker's lookahead into shards to fetch, and shards to keep."""
+
+from functools import cached_property
+
+import numpy as np
+
+from streaming.cache.downloader import Downloader
+from streaming.cache.prefetch import Prefetcher
+from streaming.dataset.planner import Pass, Planner
+from streaming.order.lookahead import Lookahead
+from streaming.order.permutation import Ints
+from streaming.order.pool import NEVER, PoolPass
+
+_SHARDS_AHEAD = 8
+_MAX_SAMPLES_AHEAD = 2**19
+_UPDATES_PER_HORIZON = 16
+# Samples per live shard after which every one of them has very likely come up.
+_SAMPLES_TO_SEE_A_SHARD = 8
+# The next epoch may never be played, so at most one in this many shards is fetched for it.
+_NEXT_EPOCH_RATIO = 32
+
+
+class Forecast:
+    def __init__(
+        self,
+        downloader: Downloader,
+        planner: Planner,
+        plan: Pass,
+        order: PoolPass,
+        lookahead: Lookahead,
+        workers: int,
+        predownload: int | None,
+    ) -> None:
+        self._catalog, self._budget = downloader.catalog, downloader.budget
+        self._planner, self._plan, self._order, self._lookahead = planner, plan, order, lookahead
+        self._prefetcher = Prefetcher(downloader, self.next_uses)
+        self._position = plan.start.position
+        self._soon = np.full(len(self._catalog), NEVER)
+
+        topology = plan.topology
+        nodes = min(topology.nodes, topology.ranks)
+        live = order.window * -(-plan.start.settings.lanes // nodes)
+        # Shards enter a window in groups, and all of a node's lanes take theirs at once.
+        shards_ahead = max(_SHARDS_AHEAD, live // 8, 2 * live // order.window)
+        per_shard = plan.size / max(1, np.count_nonzero(self._catalog.samples))
+        by_bytes = int(shards_ahead * per_shard * nodes / (topology.ranks * workers))
+        ahead = min(predownload or by_bytes, _MAX_SAMPLES_AHEAD)
+        self._fetch_horizon = plan.batch_size + max(ahead, 0 if predownload else plan.batch_size)
+        self._keep_horizon = min(_SAMPLES_TO_SEE_A_SHARD * live, _MAX_SAMPLES_AHEAD)
+        self.interval = max(1, self._fetch_horizon // _UPDATES_PER_HORIZON)
+        """Samples between two updates."""
+
+    def update(self, offset: int, position: int) -> None:
+        """Called at `offset` in the current chunk, which is in the step at `position`."""
+        missing, tight = ~self._catalog.is_ready(), self._budget.is_tight
+        if not tight and not missing.any():
+            return
+        horizon = max(self._fetch_horizon, self._keep_horizon if tight else 0)
+        uses, ends = self._lookahead.first_uses(len(self._catalog), offset, horizon)
+        self._soon, self._position = uses, position
+        coming = _in_order(uses)
+        fetch = coming[uses[coming] < self._fetch_horizon]
+        # Without a limit, a resumed pass would fetch the very shards that it was spared.
+        if ends and (tight or not self._plan.start.position):
+            later = _in_order(self._next_epoch_uses)
+            later = later[: min(_SHARDS_AHEAD, len(later) // _NEXT_EPOCH_RATIO)]
+            later = later[uses[later] == NEVER]
+            fetch, coming = np.concatenate([fetch, later]), np.concatenate([coming, later])
+        if tight:
+            footprints = self._catalog.footprints[coming]
+            coming = coming[(np.cumsum(footprints) <= self._budget.room) & (footprints > 0)]
+            self._prefetcher.want(coming.tolist())
+            fetch = fetch[np.isin(fetch, coming)]
+        self._prefetcher.fetch(fetch[missing[fetch]].tolist())
+
+    def next_uses(self) -> Ints:
+        """Ranks all shards: those in sight, then the rest of this epoch's, then the next one's."""
+        this_epoch = self._order.next_uses(self._lanes, self._position)
+        later = np.where(this_epoch < NEVER, this_epoch, self._next_epoch_uses + self._plan.size)
+        return np.where(self._soon < NEVER, self._soon - NEVER, later)
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+    @cached_property
+    def _lanes(self) -> Ints:
+        by_node, topology = self._plan.dealer().lanes_by_node(), self._plan.topology
+        return by_node[topology.rank * len(by_node) // topology.ranks]
+
+    @cached_property
+    def _next_epoch_uses(self) -> Ints:
+        start = self._plan.start
+        return self._planner.order(start.of_epoch(start.epoch + 1)).next_uses(self._lanes, 0)
+
+
+def _in_order(uses: Ints) -> Ints:
+    used = np.flatnonzero(uses < NEVER)
+    return used[np.argsort(uses[used], kind="stable")]

@@ -1,0 +1,107 @@
+"""The stored samples of all streams: the cache's bytes, joined with the format's decoders."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from streaming.cache.catalog import Catalog
+from streaming.cache.downloader import Downloader
+from streaming.cache.random_access import RandomReader
+from streaming.cache.source import Source
+from streaming.format.decoder import Buffers, Decoder
+from streaming.format.encodings import is_safe
+from streaming.format.errors import FormatError
+from streaming.format.index import Schema
+from streaming.format.shard_layout import Span
+
+Sample = dict[str, Any]
+
+
+class Samples:
+    def __init__(
+        self, sources: Sequence[Source], cache_limit: int | None, allow_unsafe_types: bool
+    ) -> None:
+        self.catalog = Catalog(sources)
+        self.count = int(self.catalog.samples.sum())
+        self._schemas: list[Schema] = []
+        self._schema_of = self._number_schemas(allow_unsafe_types)
+        self._decoders: dict[int, Decoder] = {}
+        self.downloader = Downloader(self.catalog, cache_limit)
+        self._random = RandomReader(self.downloader)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_decoders": {}}
+
+    def checked_id(self, sample_id: Any) -> int:
+        number = operator.index(sample_id)
+        if not -self.count <= number < self.count:
+            raise IndexError(f"There is no sample {number}: the dataset holds {self.count}.")
+        return number % self.count
+
+    def get(self, sample_id: int) -> Sample:
+        shard, row = self.catalog.locate(self.checked_id(sample_id))
+        data = self._random.read(shard, row)
+        return self._decode_one(shard, row, data, (0, len(data)))
+
+    def decode(
+        self, shards: list[int], rows: list[int], buffers: Buffers, spans: list[Span]
+    ) -> list[Sample]:
+        try:
+            if decoder := self._common_decoder(shards):
+                return decoder.samples(buffers, spans)
+        except ValueError:
+            pass  # One by one, the error comes again and names its sample.
+        return list(map(self._decode_one, shards, rows, buffers, spans))
+
+    def decode_columns(
+        self, shards: list[int], buffers: Buffers, spans: list[Span]
+    ) -> dict[str, Any] | None:
+        """None where `decode` has to do it: for mixed schemas, and to name a bad sample."""
+        try:
+            decoder = self._common_decoder(shards)
+            return decoder.columns(buffers, spans) if decoder else None
+        except ValueError:
+            return None
+
+    def describe(self, shard: int, row: int) -> str:
+        mirror, number = self.catalog.find(shard)
+        sample_id = self.catalog.first_samples[shard] + row
+        return f"Sample {sample_id} (row {row} of shard {mirror.url_of(number)})"
+
+    def _decode_one(self, shard: int, row: int, buffer: Any, span: Span) -> Sample:
+        try:
+            return self._decoder(int(self._schema_of[shard])).samples([buffer], [span])[0]
+        except ValueError as error:
+            raise FormatError(f"{self.describe(shard, row)} does not decode: {error}") from error
+
+    def _common_decoder(self, shards: list[int]) -> Decoder | None:
+        if len(self._schemas) == 1:
+            return self._decoder(0)
+        schemas = set(self._schema_of[shards].tolist())
+        return self._decoder(schemas.pop()) if len(schemas) == 1 else None
+
+    def _decoder(self, number: int) -> Decoder:
+        if number not in self._decoders:
+            self._decoders[number] = Decoder(self._schemas[number])
+        return self._decoders[number]
+
+    def _number_schemas(self, allow_unsafe_types: bool) -> Any:
+        """For each shard, its place in `_schemas`. Compression makes no difference to decoding."""
+        numbers: dict[Schema, int] = {}
+        per_stream = []
+        for mirror in self.catalog.mirrors:
+            renumbered = []
+            for schema in mirror.index.schemas:
+                columns = schema.column_names, schema.column_encodings, schema.column_sizes
+                renumbered.append(numbers.setdefault(Schema(*columns, None), len(numbers)))
+                for name, encoding, _ in zip(*columns, strict=True):
+                    if not allow_unsafe_types and not is_safe(encoding):
+                        raise ValueError(
+                            f"Column {name!r} of {mirror.source.store.url} holds pickles, which "
+                            "can run any code. If you trust the data, pass allow_unsafe_types=True."
+                        )
+            per_stream.append(np.array(renumbered, np.int32)[mirror.index.schema_ids])
+        self._schemas = list(numbers)
+        return np.concatenate(per_stream)

@@ -1,0 +1,96 @@
+"""A small value that a process shares with the workers that it starts."""
+
+import fcntl
+import os
+import pickle
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import context, reduction
+from typing import Any, Generic, TypeVar
+
+from streaming.cache.locks import wait_until
+
+T = TypeVar("T")
+
+_PATIENCE = 120.0
+
+
+class SharedValue(Generic[T]):
+    """Lives in a file with no name, so that a kill leaves nothing behind.
+
+    Forked and spawned children share it. Any other pickle or copy gets a value of its own.
+    """
+
+    # POSIX locks do not exclude threads.
+    _mutex = threading.RLock()
+
+    def __init__(self, value: T) -> None:
+        if hasattr(os, "memfd_create"):
+            self._adopt(os.memfd_create("mds-streaming"))
+        else:
+            with tempfile.TemporaryFile() as file:
+                self._adopt(os.dup(file.fileno()))
+        self.set(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if is_spawning():
+            return _inherit, (reduction.DupFd(self._fd),)
+        return SharedValue, (self.get(),)
+
+    def get(self) -> T:
+        with self._locked():
+            return self._load()
+
+    def set(self, value: T) -> None:
+        with self._locked():
+            os.pwrite(self._fd, pickle.dumps(value), 0)
+
+    @contextmanager
+    def edit(self) -> Iterator[T]:
+        """The value, to change in place. It is stored again unless the block raises."""
+        with self._locked():
+            value = self._load()
+            yield value
+            os.pwrite(self._fd, pickle.dumps(value), 0)
+
+    def _load(self) -> T:
+        # Only this process and its children can reach the file, so its pickle is our own.
+        value: T = pickle.loads(os.pread(self._fd, os.fstat(self._fd).st_size, 0))
+        return value
+
+    def _adopt(self, fd: int) -> None:
+        self._fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._mutex:
+            wait_until(self._try_lock, _PATIENCE, "a worker to release the dataset's position")
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+    def _try_lock(self) -> bool:
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+
+def is_spawning() -> bool:
+    """Whether the pickle being made now starts a child process."""
+    return context.get_spawning_popen() is not None
+
+
+def _inherit(descriptor: Any) -> SharedValue[Any]:
+    shared: SharedValue[Any] = SharedValue.__new__(SharedValue)
+    shared._adopt(descriptor.detach())
+    return shared
+
+
+os.register_at_fork(after_in_child=lambda: setattr(SharedValue, "_mutex", threading.RLock()))

@@ -1,0 +1,114 @@
+"""What both dataset classes offer: the stored samples by id, and a view of their shards."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streaming.dataset.samples import Sample, Samples
+
+
+class Shard:
+    """One entry of the index. Indexing it gives its samples."""
+
+    def __init__(self, samples: Samples, shard: int) -> None:
+        mirror, number = samples.catalog.find(shard)
+        schema = mirror.index.schema(number)
+        self._samples, self._first = samples, int(samples.catalog.first_samples[shard])
+        self.samples = int(samples.catalog.samples[shard])
+        self.raw_data, self.zip_data = mirror.index.files(number)
+        self.compression = schema.compression
+        self.column_names = list(schema.column_names)
+        self.column_encodings = list(schema.column_encodings)
+        self.column_sizes = list(schema.column_sizes)
+
+    def __len__(self) -> int:
+        return self.samples
+
+    def __getitem__(self, at: Any) -> Any:
+        return _select(self, at, self.samples)
+
+    def get_item(self, row: int) -> Sample:
+        return self._samples.get(self._first + range(self.samples)[row])
+
+
+class _Shards(Sequence[Shard]):
+    """Makes a Shard only when asked: an index may list very many."""
+
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return len(self._samples.catalog)
+
+    def __getitem__(self, at: Any) -> Any:
+        chosen = range(len(self))[at]
+        if isinstance(chosen, range):
+            return [Shard(self._samples, shard) for shard in chosen]
+        return Shard(self._samples, chosen)
+
+
+class _Spanner:
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+
+    def __getitem__(self, sample_id: int) -> tuple[int, int]:
+        return self._samples.catalog.locate(self._samples.checked_id(sample_id))
+
+
+class StoredSamples:
+    _samples: Samples
+
+    def __getitem__(self, at: Any) -> Any:
+        """A sample for an integer, and a list for a slice, a list or an array."""
+        return _select(self, at, self.num_samples)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[sample_id] for sample_id in range(self.num_samples))
+
+    def get_item(self, sample_id: int) -> Sample:
+        """The sample with this id, counted through all streams in stored order."""
+        return self._samples.get(sample_id)
+
+    @property
+    def num_samples(self) -> int:
+        """Stored samples in all streams."""
+        return self._samples.count
+
+    @property
+    def size(self) -> int:
+        return self.num_samples
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return _Shards(self._samples)
+
+    @property
+    def num_shards(self) -> int:
+        return len(self._samples.catalog)
+
+    @property
+    def spanner(self) -> _Spanner:
+        """`spanner[sample_id]` is the sample's shard and its row there."""
+        return _Spanner(self._samples)
+
+    @property
+    def samples_per_shard(self) -> NDArray[np.int64]:
+        return np.array(self._samples.catalog.samples)
+
+    @property
+    def sample_offset_per_shard(self) -> NDArray[np.int64]:
+        return np.array(self._samples.catalog.first_samples)
+
+
+def _select(holder: Any, at: Any, size: int) -> Any:
+    if isinstance(at, int | np.integer):
+        return holder.get_item(at + size if -size <= at < 0 else at)
+    if isinstance(at, slice):
+        return [holder.get_item(sample_id) for sample_id in range(size)[at]]
+    if isinstance(at, np.ndarray) and at.ndim == 0:
+        return holder[at.item()]
+    if isinstance(at, list | range) or (isinstance(at, np.ndarray) and at.dtype != bool):
+        return [holder[part] for part in at]
+    raise ValueError(f"Index with an integer, a slice, or a list or array of ids, not {type(at)}.")

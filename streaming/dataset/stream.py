@@ -1,0 +1,81 @@
+"""One source of samples."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+from streaming.cache.source import Source
+from streaming.dataset.arguments import one_of, whole_number
+from streaming.format.hashes import HASHES
+from streaming.storage import LocalStore, is_url, join, open_store
+
+Location = str | os.PathLike[str]
+
+
+class Stream:
+    """One dataset among those that a StreamingDataset reads. It is never changed, so reuse it.
+
+    `remote` is a URL or a folder, and `local` its cache. With no `remote`, `local` is the data
+    itself and is never written. With no `local`, the cache is a private folder under the
+    temporary folder. Options left at None come from the StreamingDataset.
+    """
+
+    def __init__(
+        self,
+        *,
+        remote: Location | None = None,
+        local: Location | None = None,
+        split: str | None = None,
+        proportion: float | None = None,
+        repeat: float | None = None,
+        choose: int | None = None,
+        download_retry: int | None = None,
+        download_timeout: float | None = None,
+        validate_hash: str | None = None,
+        keep_zip: bool | None = None,
+    ) -> None:
+        if not remote and not local:
+            raise ValueError("A stream needs `remote`, `local` or both.")
+        if local and is_url(local) and not os.fspath(local).startswith("file:"):
+            raise ValueError("`local` is a folder on this machine. Pass a URL as `remote`.")
+        if (proportion, repeat, choose) != (None, None, None):
+            raise NotImplementedError("Weights (proportion, repeat, choose) are not supported.")
+        if download_retry is not None:
+            whole_number(download_retry, "download_retry")
+        if download_timeout is not None and not download_timeout > 0:
+            raise ValueError(f"download_timeout must be above 0 seconds, not {download_timeout}.")
+        if validate_hash:
+            one_of(validate_hash, "validate_hash", HASHES)
+        self.remote = os.fspath(remote) if remote else None
+        self.local = os.fspath(local) if local else None
+        self.split = split or ""
+        self.proportion, self.repeat, self.choose = proportion, repeat, choose
+        self.download_retry = download_retry
+        self.download_timeout = download_timeout
+        self.validate_hash = validate_hash
+        self.keep_zip = keep_zip
+
+    def _with_defaults(self, **defaults: Any) -> "Stream":
+        Stream(local=".", **defaults)  # Checks them.
+        stream = copy.copy(self)
+        for name, value in defaults.items():
+            if getattr(stream, name) in (None, ""):
+                setattr(stream, name, value)
+        stream.split = stream.split or ""
+        return stream
+
+    def _source(self) -> Source:
+        timeout = self.download_timeout or 60.0
+        store = open_store(join(self.remote or self.local or "", self.split), timeout=timeout)
+        local = Path(open_store(join(self.local, self.split)).url) if self.local else None
+        in_place = isinstance(store, LocalStore) and store.root == local
+        return Source(
+            store=store,
+            local=None if in_place else local,
+            in_place=local if in_place else None,
+            retries=self.download_retry or 0,
+            timeout=timeout,
+            validate_hash=self.validate_hash or None,
+            keep_zip=bool(self.keep_zip) and not in_place,
+        )

@@ -1,0 +1,151 @@
+"""Parsing and checking index.json."""
+
+import re
+from array import array
+from mmap import mmap
+from typing import Any
+
+import msgspec
+import xxhash
+
+from streaming.format.compression import get_codec
+from streaming.format.errors import FormatError
+from streaming.format.index import CACHE_FOLDER, INDEX_NAME, FileInfo, Index, Schema
+
+MAX_INDEX_BYTES = 2**31
+_MAX_SHARD_BYTES = 2**32 - 1
+_MAX_NAME_LENGTH = 1024
+_UNSAFE_NAME = re.compile(
+    rf"^/|/$|(^|/)\.\.(/|$)|(^|/)\.$|[\x00-\x1f\x7f-\x9f\\]"
+    rf"|^(\./+)*({re.escape(CACHE_FOLDER)}(/|$)|{re.escape(INDEX_NAME)}$)",
+    re.IGNORECASE,
+)
+_PLAIN_NAME = re.compile(r"([\w=-]+/)*shard\.[\w.]+", re.ASCII)
+
+
+class _Document(msgspec.Struct):
+    version: int
+    shards: list[msgspec.Raw]
+
+
+class _Format(msgspec.Struct):
+    format: Any = "mds"
+
+
+class _Entry(msgspec.Struct, gc=False):
+    format: str
+    version: int
+    column_names: tuple[str, ...]
+    column_encodings: tuple[str, ...]
+    column_sizes: tuple[int | None, ...]
+    samples: int
+    raw_data: FileInfo
+    zip_data: FileInfo | None = None
+    compression: str | None = None
+
+
+_decode_entry = msgspec.json.Decoder(_Entry).decode
+
+
+def check_index_size(size: int, where: str) -> None:
+    if size > MAX_INDEX_BYTES:
+        raise FormatError(
+            f"{where} is {size:,} bytes, over the limit of 2 GiB for an index (about four million "
+            "shards). Write larger shards."
+        )
+
+
+def parse_index(text: bytes | mmap, where: str) -> Index:
+    """Raises FormatError, naming `where` and the shard, for anything that cannot be trusted."""
+    check_index_size(len(text), where)
+    try:
+        document = msgspec.json.decode(text, type=_Document)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FormatError(
+            f"{where} is not an MDS index: {error}. Restore it, or write the dataset again."
+        ) from None
+    if document.version != 2:
+        raise FormatError(f"{where} has version {document.version}; only version 2 is known.")
+
+    columns = [array("q") for _ in range(6)]
+    samples, raw_bytes, zip_bytes, schema_ids, digests, record_ends = columns
+    schemas: dict[Schema, int] = {}
+    records = bytearray()
+    encode = msgspec.msgpack.Encoder(order="deterministic").encode
+    for number, raw_entry in enumerate(document.shards):
+        try:
+            entry = _decode_entry(raw_entry)
+            schema = Schema(
+                entry.column_names,
+                entry.column_encodings,
+                entry.column_sizes,
+                entry.compression or None,
+            )
+            if schema not in schemas:
+                _check_schema(schema)
+                schemas[schema] = len(schemas)
+            _check_entry(entry)
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"{where}, shard {number}: {_explain(raw_entry, error)}") from None
+        raw = entry.raw_data
+        zipped = entry.zip_data if schema.compression else None
+        samples.append(entry.samples)
+        raw_bytes.append(raw.bytes)
+        zip_bytes.append(zipped.bytes if zipped else 0)
+        schema_ids.append(schemas[schema])
+        # Checkpoints hold fingerprints of these digests: what goes into them must not change.
+        content = raw.hashes or zip_bytes[-1]
+        traits = entry.samples, raw.bytes, content, entry.column_names, entry.column_encodings
+        digests.append(xxhash.xxh3_64_intdigest(encode(traits)) >> 1)
+        records += encode((raw, zipped))
+        record_ends.append(len(records))
+    return Index(Index.pack(columns, list(schemas), bytes(records)))
+
+
+def _explain(raw_entry: msgspec.Raw, error: Exception) -> str:
+    try:
+        found = msgspec.json.decode(raw_entry, type=_Format).format
+    except (ValueError, RecursionError):
+        found = None
+    if found in ("json", "csv", "tsv", "xsv"):
+        return f"its format is {found}, and only mds is read. Rewrite it with `mds convert`."
+    return f"{str(error).rstrip('.')}. Restore the index, or write the dataset again."
+
+
+def _check_schema(schema: Schema) -> None:
+    names = schema.column_names
+    if (
+        not len(set(names))
+        == len(names)
+        == len(schema.column_encodings)
+        == len(schema.column_sizes)
+    ):
+        raise FormatError("its columns need distinct names, and one encoding and size each")
+    if any(size is not None and not 0 <= size <= _MAX_SHARD_BYTES for size in schema.column_sizes):
+        raise FormatError("a column's size is out of range")
+    if schema.compression:
+        get_codec(schema.compression)
+
+
+def _check_entry(entry: _Entry) -> None:
+    if entry.format != "mds" or entry.version != 2:
+        raise FormatError(f"format {entry.format[:40]!r}, version {entry.version} is not known")
+    if not 0 <= 4 * entry.samples <= entry.raw_data.bytes - 8 <= _MAX_SHARD_BYTES - 8:
+        raise FormatError(
+            f"{entry.samples} samples in {entry.raw_data.bytes} bytes is no shard (below 4 GiB, "
+            "with four bytes or more per sample)"
+        )
+    _check_name(entry.raw_data.basename)
+    if entry.compression:
+        if entry.zip_data is None or not 0 < entry.zip_data.bytes <= 2 * _MAX_SHARD_BYTES:
+            raise FormatError("it is compressed, but its zip_data is missing or has no valid size")
+        _check_name(entry.zip_data.basename)
+        if entry.zip_data.basename == entry.raw_data.basename:
+            raise FormatError("its compressed and uncompressed files have the same name")
+
+
+def _check_name(name: str) -> None:
+    if len(name) <= _MAX_NAME_LENGTH and _PLAIN_NAME.fullmatch(name):
+        return
+    if not 0 < len(name) <= _MAX_NAME_LENGTH or _UNSAFE_NAME.search(name):
+        raise FormatError(f"the file name {name[:200]!r} is not a plain path inside the dataset")

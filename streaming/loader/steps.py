@@ -1,0 +1,78 @@
+"""The loader's iterator, which counts the steps that the training loop has been handed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from streaming.dataset.iterator import FailedPass
+from streaming.dataset.passes import Passes
+from streaming.dataset.planner import Pass
+
+_PEEK_STEPS = 1
+
+
+class Tally:
+    """How far a pass has come. It outlives the iterator, and holds no worker alive."""
+
+    def __init__(self, plan: Pass, passes: Passes) -> None:
+        self.plan, self.dealer = plan, plan.dealer()
+        self.steps = 0
+        self.ended = False
+        self.commands_seen = passes.commands
+
+    @property
+    def position(self) -> int:
+        return self.plan.size if self.ended else self.dealer.position_after(self.steps)
+
+    @property
+    def samples(self) -> int:
+        """Handed to this rank."""
+        left = -(-(self.plan.size - self.plan.start.position) // self.plan.topology.ranks)
+        return min(self.steps * self.plan.batch_size, left)
+
+
+class Steps:
+    """`exact` says that the batches are the plan's own, so that their number is known."""
+
+    def __init__(self, batches: Iterator[Any], tally: Tally, passes: Passes, exact: bool) -> None:
+        self._batches, self._tally, self._passes, self._exact = batches, tally, passes, exact
+        # An unfinished pass of one batch is a peek, and the next pass plays it again.
+        self._counts_at = min(_PEEK_STEPS + 1, tally.dealer.steps)
+        if not self._counts_at:
+            passes.count(tally.plan.start)
+
+    def __iter__(self) -> "Steps":
+        return self
+
+    def __len__(self) -> int:
+        return self._tally.dealer.steps
+
+    def __next__(self) -> Any:
+        tally = self._tally
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._end()
+            raise
+        except BaseException as error:
+            self.fail(error)
+            raise
+        tally.steps += 1
+        tally.commands_seen = self._passes.commands
+        if tally.steps == self._counts_at:
+            self._passes.count(tally.plan.start)
+        return batch
+
+    def fail(self, error: BaseException) -> None:
+        """Let go of the batches, and raise `error` from now on."""
+        self._batches = FailedPass(error)
+
+    def _end(self) -> None:
+        tally, self._batches = self._tally, iter(())
+        if self._exact and tally.steps < tally.dealer.steps:
+            error = RuntimeError(f"The workers gave {tally.steps} of {tally.dealer.steps} batches.")
+            self.fail(error)
+            raise error
+        tally.ended = True
+        if tally.steps < self._counts_at:
+            self._counts_at = 0
+            self._passes.count(tally.plan.start)

@@ -1,0 +1,23 @@
+"""Arithmetic on runs of integers laid end to end."""
+
+import numpy as np
+
+from streaming.order.permutation import Ints
+
+
+def starts_of(lengths: Ints) -> Ints:
+    """Where each run starts, and last of all the total."""
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=starts[1:])
+    return starts
+
+
+def run_of(starts: Ints, offsets: Ints) -> Ints:
+    """The run that holds each offset. Empty runs hold none."""
+    return np.searchsorted(starts, offsets, side="right") - 1
+
+
+def ranges(firsts: Ints, lengths: Ints) -> Ints:
+    """range(first, first + length) for each pair, concatenated."""
+    starts = starts_of(lengths)
+    return np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)

@@ -1,0 +1,105 @@
+"""Cutting an epoch's positions into steps, and each step into one batch per rank."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streaming.order.permutation import Ints
+
+_STEPS_SURVEYED = 16
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Who shares a step. Ranks that replicate each other count as one."""
+
+    nodes: int = 1
+    ranks: int = 1
+    rank: int = 0
+
+
+class Dealer:
+    """Deals the positions [start, size).
+
+    A step is the next `batch_size * ranks` positions on any topology. It is sorted by lane before
+    it is cut, so that neighbouring ranks share lanes and a node reads only its own.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        start: int,
+        lanes: int,
+        topology: Topology,
+        batch_size: int,
+        drop_last: bool,
+    ) -> None:
+        self.size = size
+        self.batch_size = batch_size
+        self.step_size = batch_size * topology.ranks
+        self._start = start
+        self._lanes = lanes
+        self._topology = topology
+        self._nodes = min(topology.nodes, topology.ranks)
+        self._full_steps, rest = divmod(size - start, self.step_size)
+        self._rest = 0 if drop_last else rest
+        self.steps = self._full_steps + (self._rest > 0)
+        self._batch_at_phase: dict[int, Ints] = {}
+
+    def position_after(self, steps: int) -> int:
+        """Where to resume after that many steps. A dropped last step counts as done."""
+        if steps and steps >= self.steps:
+            return self.size
+        return self._start + steps * self.step_size
+
+    def deal(self, steps: Ints) -> tuple[Ints, NDArray[np.bool_]]:
+        """This rank's batches for these rising steps, end to end, and which entries are padding."""
+        firsts = self._start + steps[steps < self._full_steps] * self.step_size
+        phases, phase_of_step = np.unique(firsts % self._lanes, return_inverse=True)
+        batches = np.array([self._batch(phase) for phase in phases.tolist()], np.int64)
+        positions = (batches.reshape(-1, self.batch_size)[phase_of_step] + firsts[:, None]).ravel()
+        if len(firsts) == len(steps):
+            return positions, np.zeros(len(positions), bool)
+        last, padded = self._last_batch()
+        padding = np.zeros(len(positions) + len(last), bool)
+        padding[-1] = padded
+        return np.concatenate([positions, last]), padding
+
+    def lanes_by_node(self) -> list[Ints]:
+        """The lanes that each node reads, judged by steps spread over the ways a step can fall."""
+        if self._nodes == 1:
+            return [np.arange(self._lanes)]
+        period = self._lanes // math.gcd(self._lanes, self.step_size)
+        surveyed = np.unique(np.arange(_STEPS_SURVEYED) * period // _STEPS_SURVEYED)
+        phases = self._start + surveyed * math.gcd(self._lanes, self.step_size)
+        lanes = np.array(
+            [(phase + self._sorted(phase, self.step_size)) % self._lanes for phase in phases]
+        )
+        return [np.unique(part) for part in np.array_split(lanes, self._nodes, axis=1)]
+
+    def _batch(self, phase: int) -> Ints:
+        if phase not in self._batch_at_phase:
+            first = self._topology.rank * self.batch_size
+            step = self._sorted(phase, self.step_size)
+            self._batch_at_phase[phase] = step[first : first + self.batch_size].copy()
+        return self._batch_at_phase[phase]
+
+    def _last_batch(self) -> tuple[Ints, bool]:
+        """An even part of the short step. A rank that falls one short repeats a sample."""
+        rank, ranks = self._topology.rank, self._topology.ranks
+        step = self.size - self._rest + self._sorted(self.size - self._rest, self._rest)
+        first, stop = rank * self._rest // ranks, (rank + 1) * self._rest // ranks
+        if stop - first == -(-self._rest // ranks):
+            return step[first:stop], False
+        return np.append(step[first:stop], step[first]), True
+
+    def _sorted(self, first: int, count: int) -> Ints:
+        """The offsets within a step that begins at `first`, in the order that ranks take them."""
+        if self._topology.ranks == 1:
+            return np.arange(count)
+        lane = (first + np.arange(count)) % self._lanes
+        # Any step holds equally many of each residue, even a step that misses some lanes.
+        groups = math.gcd(self._lanes, self._nodes)
+        return np.argsort(lane % groups * self._lanes + lane, kind="stable")

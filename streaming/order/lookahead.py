@@ -1,0 +1,58 @@
+"""One worker's batches, resolved thousands of samples at a time and ahead of their use."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streaming.order.dealing import Dealer
+from streaming.order.permutation import Ints
+from streaming.order.pool import NEVER, PoolPass
+
+_CHUNK_SAMPLES = 8192  # Enough to hide NumPy's cost per call, and still within the CPU's cache.
+
+
+class Chunk(NamedTuple):
+    """Whole batches, end to end. Only an epoch's last batch is short."""
+
+    shard: Ints
+    slot: Ints
+    is_padding: NDArray[np.bool_]
+
+
+class Lookahead:
+    """Plays the steps `first_step`, `first_step + stride` and so on."""
+
+    def __init__(self, order: PoolPass, dealer: Dealer, first_step: int, stride: int) -> None:
+        self._order, self._dealer = order, dealer
+        self._steps = range(first_step, dealer.steps, stride)
+        self._chunks: deque[Chunk] = deque()
+
+    def __iter__(self) -> Iterator[Chunk]:
+        while self._chunks or self._resolve():
+            yield self._chunks[0]
+            self._chunks.popleft()
+
+    def first_uses(self, shards: int, offset: int, horizon: int) -> tuple[Ints, bool]:
+        """For each shard, in how many samples after `offset` of the current chunk it is next used.
+
+        NEVER stands for none within `horizon` samples. Also says whether the pass ends by then.
+        """
+        resolved = sum(len(chunk.shard) for chunk in self._chunks)
+        while resolved < offset + horizon and self._resolve():
+            resolved += len(self._chunks[-1].shard)
+        ahead = np.concatenate([chunk.shard for chunk in self._chunks])[offset : offset + horizon]
+        uses = np.full(shards, NEVER)
+        np.minimum.at(uses, ahead, np.arange(len(ahead)))
+        return uses, len(ahead) < horizon
+
+    def _resolve(self) -> bool:
+        count = -(-_CHUNK_SAMPLES // self._dealer.batch_size)
+        steps, self._steps = self._steps[:count], self._steps[count:]
+        if not steps:
+            return False
+        positions, is_padding = self._dealer.deal(np.arange(steps.start, steps.stop, steps.step))
+        self._chunks.append(Chunk(*self._order.resolve(positions), is_padding))
+        return True

@@ -1,0 +1,62 @@
+"""One pass over a pool of shards: position -> sample."""
+
+import numpy as np
+
+from streaming.order.arrays import run_of, starts_of
+from streaming.order.lanes import cut_lanes, lane_sizes
+from streaming.order.permutation import Ints, derive_key, permute, subkeys
+from streaming.order.settings import OrderSettings
+from streaming.order.window import Rounds
+
+NEVER = 2**62
+
+
+class PoolPass:
+    """Holds each of the samples that the shards offer exactly once.
+
+    Position p is offset p // lanes of lane p % lanes. A lane keeps its shards in every pass.
+    """
+
+    def __init__(
+        self, counts: Ints, shard_bytes: Ints, settings: OrderSettings, number: int
+    ) -> None:
+        self.size = int(counts.sum())
+        self.window = settings.window(counts, shard_bytes, number)
+        self._counts = counts
+        self._lanes = settings.lanes
+        self._lane_starts = starts_of(lane_sizes(self.size, settings.lanes))
+        self._rounds: Rounds | None = None
+        seed = settings.seed
+        lanes_key = derive_key(seed, "lanes") if settings.shuffle else None
+        self._segments = cut_lanes(counts, self._lane_starts, lanes_key)
+        if settings.shuffle:
+            self._segments = self._segments.reordered(derive_key(seed, "segments", number))
+            self._rounds = Rounds(self._segments, self.window, derive_key(seed, "rounds", number))
+        self._segment_starts = starts_of(self._segments.length)
+        self._slots_key = derive_key(seed, "slots", number)
+
+    def resolve(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The shard at each position, and which of the samples that it offers."""
+        if not len(positions):
+            return positions, positions
+        offset, lane = np.divmod(positions, self._lanes)
+        offset += self._lane_starts[lane]
+        if self._rounds is None:
+            segment = run_of(self._segment_starts, offset)
+            slot = offset - self._segment_starts[segment] + self._segments.first_slot[segment]
+            return self._segments.shard[segment], slot
+        shard, slot = self._rounds.locate(offset)
+        return shard, permute(slot, self._counts[shard], subkeys(self._slots_key, shard))
+
+    def next_uses(self, lanes: Ints, position: int) -> Ints:
+        """For each shard, about when those lanes next need it from `position` on, or NEVER."""
+        if self._rounds is None:
+            enter, leave = self._segment_starts[:-1], self._segment_starts[1:]
+        else:
+            enter, leave = self._rounds.lifetimes()
+        lane_start = self._lane_starts[self._segments.lane]
+        enter, leave = (enter - lane_start) * self._lanes, (leave - lane_start) * self._lanes
+        ahead = (leave > position) & np.isin(self._segments.lane, lanes)
+        uses = np.full(len(self._counts), NEVER)
+        np.minimum.at(uses, self._segments.shard[ahead], np.maximum(enter[ahead], position))
+        return uses

@@ -1,0 +1,48 @@
+"""The settings that fix an order, and the window that follows from them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from streaming.order.permutation import Ints
+
+ORDER_VERSION = 1
+"""Stored in checkpoints. A change to any order needs a new number, and the old order kept."""
+
+MAX_LANES = 2**20
+_DEFAULT_WINDOW_BYTES = 4 * 2**30
+
+Algorithm = Literal["window", "perfect", "naive"]
+
+
+@dataclass(frozen=True)
+class OrderSettings:
+    shuffle: bool = False
+    seed: int = 0
+    lanes: int = 1
+    algorithm: Algorithm = "window"
+    block_size: int | None = None
+    cache_limit: int | None = None
+
+    def window(self, counts: Ints, shard_bytes: Ints, number: int, share: float = 1.0) -> int:
+        """How many shards a lane keeps live in pass `number` over these shards.
+
+        `share` is the part of the whole window that is theirs.
+        """
+        sizes = shard_bytes[counts > 0]
+        shards, samples = len(sizes), int(counts.sum())
+        if not self.shuffle or not shards:
+            return 1
+        if self.algorithm == "naive" or (self.algorithm == "perfect" and number > 0):
+            return shards
+        if self.block_size is not None:
+            if self.block_size * self.lanes >= samples:
+                return shards
+            return max(1, -(-int(self.block_size * share) * shards // samples))
+        window = min(shards, int(_DEFAULT_WINDOW_BYTES * share) * shards // int(sizes.sum()))
+        if self.cache_limit is not None:
+            # Counted in the largest shards, so that no draw of them overflows the cache.
+            room = int(self.cache_limit * share) // (2 * self.lanes)
+            window = min(window, int((np.cumsum(np.sort(sizes)[::-1]) <= room).sum()))
+        return max(1, window)
