@@ -10,7 +10,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # make demo S3=s3://bucket/prefix uses that location instead of an embedded server.
 demo: .venv-demo/ready

@@ -7,9 +7,10 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar
 
 _LONGEST_POLL = 0.02
 
@@ -21,8 +22,9 @@ class LockFile:
     process has one instance per file, from `LockFile.at`, and it counts the holders itself.
     """
 
-    _instances: "weakref.WeakValueDictionary[tuple[int, int], LockFile]"
-    _instances = weakref.WeakValueDictionary()
+    _instances: ClassVar[MutableMapping[tuple[int, int], "LockFile"]] = (
+        weakref.WeakValueDictionary()
+    )
     # Re-entrant, because a finaliser that releases a lock can run at any allocation.
     _mutex = threading.RLock()
 

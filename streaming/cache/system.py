@@ -12,8 +12,10 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse", "9p")
-_NETWORK_FILE_SYSTEMS += ("wekafs", "afs", "panfs", "virtiofs")
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "afs", "panfs"),
+    *("fuse", "9p", "virtiofs"),
+)
 
 _DISK_FULL = "Free some space, set `cache_limit` below the free space, or move `local`."
 _NOT_WRITABLE = (

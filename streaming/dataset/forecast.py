@@ -42,7 +42,7 @@ class Forecast:
         live = order.window * -(-plan.start.settings.lanes // nodes)
         # Shards enter a window in groups, and all of a node's lanes take theirs at once.
         shards_ahead = max(_SHARDS_AHEAD, live // 8, 2 * live // order.window)
-        per_shard = plan.size / max(1, np.count_nonzero(self._catalog.samples))
+        per_shard = plan.size / max(1, int(np.count_nonzero(self._catalog.samples)))
         by_bytes = int(shards_ahead * per_shard * nodes / (topology.ranks * workers))
         ahead = min(predownload or by_bytes, _MAX_SAMPLES_AHEAD)
         self._fetch_horizon = plan.batch_size + max(ahead, 0 if predownload else plan.batch_size)

@@ -100,7 +100,7 @@ class Passes:
                 # Trainers that do not know of the checkpoint count from 0 again.
                 warnings.warn(
                     f"set_epoch({epoch}) is ignored: the loaded checkpoint is in epoch "
-                    f"{upcoming.epoch}, and the next pass resumes it. Start the loop at that epoch.",
+                    f"{upcoming.epoch}, and the next pass resumes it. Start the loop there.",
                     stacklevel=3,
                 )
                 return

@@ -1,4 +1,4 @@
-"""Joining the order to a catalog of shards: what a pass holds, and whether the cache can play it."""
+"""Joining the order to a catalog: what a pass holds, and whether the cache can play it."""
 
 import warnings
 from dataclasses import dataclass

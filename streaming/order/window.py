@@ -66,4 +66,6 @@ class Rounds:
     def _played(self, segment: Ints, number: Ints) -> Ints:
         """How many of each segment's samples come before that round."""
         first = self._first[segment]
-        return self._segments.length[segment] * (number - first) // (self._stop[segment] - first)
+        lifetime = self._stop[segment] - first
+        played: Ints = self._segments.length[segment] * (number - first) // lifetime
+        return played

@@ -36,7 +36,7 @@ def with_retries(
         except TransientError as error:
             if attempts > retries:
                 counted = "1 attempt" if attempts == 1 else f"{attempts} attempts"
-                raise TransientError(f"{error} (gave up after {counted})") from error
+                raise type(error)(f"{error} (gave up after {counted})") from error
             if on_retry is not None:
                 on_retry(error)
         sleep(_jitter.uniform(pause / 2, pause))

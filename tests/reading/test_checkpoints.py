@@ -1,0 +1,121 @@
+import json
+import shutil
+from itertools import islice
+
+import pytest
+from torch.utils.data import DataLoader
+
+from streaming import StreamingDataLoader, StreamingDataset
+from tests.datasets import flat, ids_of, write, write_shards
+from tests.peer import run_peer
+from tests.ranks import Job
+
+
+def loader_of(data, **options):
+    return StreamingDataLoader(StreamingDataset(local=data, **{"shuffle": True} | options), 4)
+
+
+def state_after(steps, data, **options):
+    loader = loader_of(data, **options)
+    list(islice(loader, steps))
+    return loader.state_dict()
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write(tmp_path / "data", 200)
+
+
+def test_moved_data_resumes_with_the_checkpoints_seed_and_window(data, tmp_path):
+    options = {"shuffle_seed": 5, "shuffle_block_size": 60, "num_canonical_nodes": 2}
+    resumed = loader_of(shutil.copytree(data, tmp_path / "moved"))
+    resumed.load_state_dict(state_after(7, data, **options))
+    assert ids_of(resumed) == ids_of(loader_of(data, **options))[7:]
+
+
+def test_lanes_default_to_the_first_runs_nodes(data):
+    def make():
+        return StreamingDataset(local=data, shuffle=True)
+
+    whole, killed = Job(make, 2, batch_size=4).steps(), Job(make, 2, batch_size=4)
+    killed.steps(5)
+    assert killed.state()["num_canonical_nodes"] == 2
+    assert Job(make, batch_size=8, state=killed.state()).steps() == whole[5:]
+
+
+def test_too_few_lanes_for_the_nodes_warn_with_the_factor(data, tmp_path):
+    def make():
+        return StreamingDataset(remote=data, local=tmp_path / "cache", num_canonical_nodes=1)
+
+    with pytest.warns(UserWarning, match=r"fetched about 4\.0 times"):
+        Job(make, 4, batch_size=2).steps(2)
+
+
+def test_a_checkpoint_of_other_data_is_refused(data, tmp_path):
+    for other in (write(tmp_path / "alike", 200, first=3), write(tmp_path / "short", 100)):
+        with pytest.raises(ValueError, match="other data"):
+            loader_of(other).load_state_dict(state_after(3, data))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"order_version": 99}, "Upgrade"),
+        ({"shuffle": False}, "shuffle=False"),
+        ({"sample_in_epoch": 201}, "epoch of 200"),
+        ({"sample_in_epoch": -1}, "sample_in_epoch"),
+        ({"epoch": "1"}, "epoch"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(data, change, message):
+    with pytest.raises(ValueError, match=message):
+        loader_of(data).load_state_dict(state_after(3, data) | change)
+
+
+def test_appended_shards_join_at_the_next_epoch(tmp_path):
+    data = write_shards(tmp_path / "data", [20] * 5)
+    whole, state = ids_of(loader_of(data)), state_after(4, data)
+    resumed = loader_of(write_shards(data, [20], first=100))
+    resumed.load_state_dict(state)
+    assert ids_of(resumed) == whole[4:]
+    assert sorted(flat(ids_of(resumed))) == list(range(120))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_datasets_own_state_under_a_plain_loader(data, workers):
+    def make():
+        dataset = StreamingDataset(local=data, shuffle=True, batch_size=4)
+        return dataset, DataLoader(dataset, 4, num_workers=workers)
+
+    whole, (dataset, loader) = ids_of(make()[1]), make()
+    list(islice(loader, 3))
+    state, (dataset, loader) = dataset.state_dict(12, True), make()
+    dataset.load_state_dict(state)
+    assert ids_of(islice(loader, 2)) == whole[3:5]
+    assert dataset.state_dict(8, False) == dataset.state_dict(20, True)
+
+
+def test_set_epoch_keeps_a_loaded_position_unless_it_is_past_it(data):
+    state = state_after(3, data) | {"epoch": 2}
+    for named, steps in ((2, 47), (3, 50)):
+        loader = loader_of(data)
+        loader.load_state_dict(state)
+        loader.set_epoch(named)
+        assert len(ids_of(loader)) == steps
+    loader.load_state_dict(state)
+    with pytest.warns(UserWarning, match="ignored"):
+        loader.set_epoch(0)
+    assert len(ids_of(loader)) == 47
+
+
+def test_a_checkpoint_of_the_peer_loads_with_a_warning(data):
+    code = """
+        import json, sys, streaming
+        dataset = streaming.StreamingDataset(local=sys.argv[1], shuffle=True, batch_size=4)
+        next(iter(dataset))
+        print(json.dumps(dataset.state_dict(40, True)))
+    """
+    loader = loader_of(data)
+    with pytest.warns(UserWarning, match="order differs"):
+        loader.load_state_dict(json.loads(run_peer(code, data).splitlines()[-1]))
+    assert len(ids_of(loader)) == 40
