@@ -3,20 +3,34 @@
 import mmap
 import os
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
+
+import numpy as np
 
 from streaming.cache.budget import NextUses
 from streaming.cache.downloader import Downloader
 from streaming.cache.system import is_network_device, open_file_limit
 from streaming.cache.transfer import damaged_shard
 from streaming.format.errors import FormatError
-from streaming.format.shard_layout import Span, check_table, read_sample, unpack_span
+from streaming.format.shard_layout import check_table, read_sample
+from streaming.format.spans import Ints, Spans, address_of, gather
 
 _MAX_MAPS = 2048
 _RECHECK_SECONDS = 0.01
+
+
+class _Map(NamedTuple):
+    memory: mmap.mmap
+    file: tuple[int, int, int]
+    """Device, inode and modification time."""
+
+
+# The maps that this process's latest pass ended with. Mapping their pages again would cost the
+# next pass as much as copying them.
+_left_over: "weakref.WeakKeyDictionary[Downloader, dict[int, _Map]]" = weakref.WeakKeyDictionary()
 
 
 class BatchReader:
@@ -34,69 +48,104 @@ class BatchReader:
         self._catalog = downloader.catalog
         self._next_uses = next_uses
         self._on_miss = on_miss
-        self._maps: dict[int, mmap.mmap] = {}
+        self._maps: dict[int, _Map] = {}
+        self._earlier_maps = _left_over.pop(downloader, {})
+        self._addresses = np.zeros(len(self._catalog), np.int64)
+        self._memories = np.empty(len(self._catalog), object)
         self._max_maps = 0 if downloader.budget.is_tight else min(_MAX_MAPS, open_file_limit() // 8)
         self._checked_at = 0.0
 
-    def read(self, shards: list[int], rows: list[int]) -> tuple[list[Any], list[Span]]:
-        """For each sample, a buffer and its place in that buffer."""
-        if (now := time.monotonic()) - self._checked_at > _RECHECK_SECONDS:
-            # Reading a map past the end of a file that somebody truncated would be a SIGBUS.
-            self._maps = {shard: m for shard, m in self._maps.items() if m.size() == len(m)}
-            self._checked_at = now
-        try:
-            maps = list(map(self._maps.__getitem__, shards))
-        except KeyError:
-            pass
-        else:
-            return maps, [unpack_span(m, 4 * row + 4) for m, row in zip(maps, rows, strict=False)]
-        return self._open_and_read(shards, rows)
+    def at_hand(self, shards: Ints) -> int:
+        """How many of these samples, from the first on, need no download."""
+        present = self._addresses[shards] != 0
+        if not present.all():
+            present |= self._catalog.is_ready()[shards]
+        return len(shards) if present.all() else int(present.argmin())
 
-    def keep_only(self, shards: Collection[int]) -> None:
-        self._maps = {shard: m for shard, m in self._maps.items() if shard in shards}
+    def read(self, shards: Ints, rows: Ints) -> Spans:
+        """Call `still_valid` before each use of the result."""
+        unmapped = self._addresses[shards] == 0
+        copies = self._open(shards, rows, np.flatnonzero(unmapped)) if unmapped.any() else {}
+        if not copies:
+            return self._spans_in_maps(shards, rows)
+        mapped = np.flatnonzero(self._addresses[shards])
+        spans = self._spans_in_maps(shards[mapped], rows[mapped])
+        copies |= {place: spans.bytes_of(number) for number, place in enumerate(mapped.tolist())}
+        return Spans.joining([copies[place] for place in range(len(shards))])
 
-    def _open_and_read(self, shards: list[int], rows: list[int]) -> tuple[list[Any], list[Span]]:
-        places = defaultdict(list)
-        for place, shard in enumerate(shards):
-            places[shard].append(place)
-        found: list[Any] = [None] * len(shards)
+    def still_valid(self) -> bool:
+        """False if somebody has truncated a mapped file, where reading on would be a SIGBUS."""
+        if (now := time.monotonic()) - self._checked_at < _RECHECK_SECONDS:
+            return True
+        self._checked_at = now
+        cut = [shard for shard, m in self._maps.items() if m.memory.size() != len(m.memory)]
+        self._unmap(cut)
+        return not cut
 
-        def read_from(shard: int, fd: int | None) -> None:
-            samples = self._read_rows(shard, fd, [rows[place] for place in places[shard]])
-            for place, sample in zip(places[shard], samples, strict=True):
-                found[place] = sample
+    def keep_only(self, shards: Ints) -> None:
+        keep = set(np.flatnonzero(np.bincount(shards)).tolist())
+        self._unmap([shard for shard in self._maps if shard not in keep])
+        self._earlier_maps = {s: m for s, m in self._earlier_maps.items() if s in keep}
 
-        missing = []
-        for shard in places:
+    def close(self, finished: bool) -> None:
+        if finished:
+            _left_over.clear()
+            _left_over[self._downloader] = dict(self._maps)
+        self.keep_only(np.zeros(0, np.int64))
+
+    def _spans_in_maps(self, shards: Ints, rows: Ints) -> Spans:
+        addresses = self._addresses[shards]
+        begins, ends = gather(addresses + 4 + 4 * rows, "<u4", 2).T.astype(np.int64)
+        wrong = (begins > ends) | (ends > self._catalog.raw_bytes[shards])
+        if wrong.any():
+            raise self._damaged(int(shards[wrong][0]), "it was overwritten while in use")
+        return Spans(self._memories[shards].tolist(), addresses, begins, ends)
+
+    def _open(self, shards: Ints, rows: Ints, places: Ints) -> dict[int, bytes]:
+        """Map the shards at these places. Returns, by place, the samples of those that are not."""
+        wanted: dict[int, dict[int, int]] = {}
+        for place, shard, row in np.array([places, shards[places], rows[places]]).T.tolist():
+            wanted.setdefault(shard, {})[place] = row
+        copies, missing = {}, []
+        for shard in wanted:
             mirror, number = self._catalog.find(shard)
-            if shard in self._maps:
-                read_from(shard, None)
-            elif (fd := mirror.open(number)) is not None:
-                read_from(shard, fd)
-            else:
+            if (fd := mirror.open(number)) is None:
                 missing.append(shard)
+            else:
+                copies.update(self._map_or_copy(shard, fd, wanted[shard]))
         if missing:
             self._on_miss()
         for shard in missing:
-            read_from(shard, self._downloader.open(shard, self._next_uses))
-        return [buffer for buffer, _ in found], [span for _, span in found]
+            fd = self._downloader.open(shard, self._next_uses)
+            copies.update(self._map_or_copy(shard, fd, wanted[shard]))
+        return copies
 
-    def _read_rows(self, shard: int, fd: int | None, rows: list[int]) -> list[tuple[Any, Span]]:
-        """Closes `fd`, which is None for a shard that is mapped already."""
-        if fd is not None:
-            samples, size = int(self._catalog.samples[shard]), int(self._catalog.raw_bytes[shard])
-            try:
-                if len(self._maps) >= self._max_maps or is_network_device(os.fstat(fd).st_dev):
-                    read = partial(os.pread, fd)
-                    datas = [read_sample(read, row, samples, size) for row in rows]
-                    return [(data, (0, len(data))) for data in datas]
-                mapped = mmap.mmap(fd, size, access=mmap.ACCESS_READ)
-                check_table(mapped, samples, size)
-                self._maps[shard] = mapped
-            except FormatError as error:
-                mirror, number = self._catalog.find(shard)
-                raise damaged_shard(mirror.url_of(number), error) from None
-            finally:
-                os.close(fd)
-        mapped = self._maps[shard]
-        return [(mapped, unpack_span(mapped, 4 * row + 4)) for row in rows]
+    def _map_or_copy(self, shard: int, fd: int, rows: dict[int, int]) -> dict[int, bytes]:
+        """Closes `fd`."""
+        samples, size = int(self._catalog.samples[shard]), int(self._catalog.raw_bytes[shard])
+        try:
+            stat = os.fstat(fd)
+            if len(self._maps) >= self._max_maps or is_network_device(stat.st_dev):
+                read = partial(os.pread, fd)
+                return {place: read_sample(read, row, samples, size) for place, row in rows.items()}
+            file = stat.st_dev, stat.st_ino, stat.st_mtime_ns
+            mapped = self._earlier_maps.pop(shard, None)
+            if mapped is None or mapped.file != file:
+                mapped = _Map(mmap.mmap(fd, size, access=mmap.ACCESS_READ), file)
+                check_table(mapped.memory, samples, size)
+        except FormatError as error:
+            raise self._damaged(shard, error) from None
+        finally:
+            os.close(fd)
+        self._maps[shard], self._memories[shard] = mapped, mapped.memory
+        self._addresses[shard] = address_of(mapped.memory)
+        return {}
+
+    def _unmap(self, shards: list[int]) -> None:
+        for shard in shards:
+            del self._maps[shard]
+            self._addresses[shard], self._memories[shard] = 0, None
+
+    def _damaged(self, shard: int, cause: object) -> FormatError:
+        mirror, number = self._catalog.find(shard)
+        return damaged_shard(mirror.url_of(number), cause)

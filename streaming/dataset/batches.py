@@ -1,59 +1,95 @@
-"""One worker's share of a pass, as undecoded batches."""
+"""One worker's share of a pass, as batches that are located but not yet decoded."""
 
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from streaming.cache.downloader import Downloader
 from streaming.cache.reader import BatchReader
 from streaming.dataset.forecast import Forecast
 from streaming.dataset.planner import Pass, Planner
-from streaming.format.shard_layout import Span
+from streaming.dataset.samples import Sample, Samples
+from streaming.format.columns import Columns
+from streaming.format.spans import Ints, Spans
 from streaming.order.lookahead import Lookahead
 
+# Locating this many samples together hides NumPy's cost per call.
+_RUN_SAMPLES, _RUN_BYTES = 2048, 16 << 20
+_LARGEST_HEAP_BLOCK = 31 << 20
 
-class RawBatch(NamedTuple):
-    shards: list[int]
-    rows: list[int]
-    buffers: list[Any]
-    spans: list[Span]
+
+class Run:
+    """Consecutive batches. A batch is a slice of a run."""
+
+    def __init__(self, stored: Samples, shards: Ints, rows: Ints, spans: Spans) -> None:
+        self._stored, self._shards, self._rows, self._spans = stored, shards, rows, spans
+        self._columns = None
+        # Here and below, an error comes again sample by sample, and then names its sample.
+        with suppress(Exception):
+            if decoder := stored.common_decoder(shards):
+                self._columns = Columns(decoder, spans)
+
+    def ids(self, part: slice) -> Ints:
+        ids: Ints = self._stored.catalog.first_samples[self._shards[part]] + self._rows[part]
+        return ids
+
+    def samples(self, part: slice) -> list[Sample]:
+        if self._columns:
+            with suppress(Exception):
+                return self._columns.samples(part)
+        return [
+            self._stored.decode(int(self._shards[n]), int(self._rows[n]), self._spans.bytes_of(n))
+            for n in range(part.start, part.stop)
+        ]
+
+    def stacked(self, part: slice) -> dict[str, Any] | None:
+        """By column. None where `samples` has to do it."""
+        try:
+            return self._columns.stacked(part) if self._columns else None
+        except Exception:
+            return None
 
 
 def read_batches(
-    downloader: Downloader,
+    stored: Samples,
     planner: Planner,
     plan: Pass,
     first_step: int,
     stride: int,
     predownload: int | None,
-) -> Generator[RawBatch, None, None]:
+) -> Generator[tuple[Run, slice], None, None]:
     """The steps `first_step`, `first_step + stride` and so on, counted from the pass's start."""
     dealer, order, size = plan.dealer(), planner.order(plan.start), plan.batch_size
     lookahead = Lookahead(order, dealer, first_step, stride)
-    forecast = Forecast(downloader, planner, plan, order, lookahead, stride, predownload)
+    forecast = Forecast(stored.downloader, planner, plan, order, lookahead, stride, predownload)
     step, offset, until_update = first_step, 0, 0
+    run_length = max(size, min(_RUN_SAMPLES, _RUN_BYTES // stored.mean_bytes) // size * size)
+    # Once it has freed a block this large, glibc keeps freed batches' pages for the next ones.
+    np.empty(min(2 * size * stored.mean_bytes, _LARGEST_HEAP_BLOCK), np.uint8)
 
     def update() -> None:
         nonlocal until_update
         forecast.update(offset, dealer.position_after(step))
         until_update = forecast.interval
 
-    reader = BatchReader(downloader, forecast.next_uses, update)
+    reader = BatchReader(stored.downloader, forecast.next_uses, update)
     try:
         for chunk in lookahead:
-            reader.keep_only(set(np.flatnonzero(np.bincount(chunk.shard)).tolist()))
-            chunk_shards, chunk_rows = chunk.shard.tolist(), chunk.slot.tolist()
-            for offset in range(0, len(chunk_shards), size):
+            reader.keep_only(chunk.shard)
+            run_start = run_stop = 0
+            for offset in range(0, len(chunk.shard), size):
                 if until_update <= 0:
                     update()
-                shards, rows = (
-                    chunk_shards[offset : offset + size],
-                    chunk_rows[offset : offset + size],
-                )
-                yield RawBatch(shards, rows, *reader.read(shards, rows))
+                if not reader.still_valid() or offset >= run_stop:
+                    length = reader.at_hand(chunk.shard[offset : offset + run_length])
+                    run_start = offset
+                    run_stop = min(offset + max(size, length // size * size), len(chunk.shard))
+                    shards, rows = chunk.shard[offset:run_stop], chunk.slot[offset:run_stop]
+                    run = Run(stored, shards, rows, reader.read(shards, rows))
+                yield run, slice(offset - run_start, min(offset + size, run_stop) - run_start)
                 step += stride
                 until_update -= size
     finally:
-        reader.keep_only(())
+        reader.close(finished=step >= dealer.steps)
         forecast.close()

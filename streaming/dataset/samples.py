@@ -10,11 +10,11 @@ from streaming.cache.catalog import Catalog
 from streaming.cache.downloader import Downloader
 from streaming.cache.random_access import RandomReader
 from streaming.cache.source import Source
-from streaming.format.decoder import Buffers, Decoder
+from streaming.format.decoder import Decoder
 from streaming.format.encodings import is_safe
 from streaming.format.errors import FormatError
 from streaming.format.index import Schema
-from streaming.format.shard_layout import Span
+from streaming.format.spans import Ints
 
 Sample = dict[str, Any]
 
@@ -25,6 +25,7 @@ class Samples:
     ) -> None:
         self.catalog = Catalog(sources)
         self.count = int(self.catalog.samples.sum())
+        self.mean_bytes = max(1, int(self.catalog.raw_bytes.sum()) // max(1, self.count))
         self._schemas: list[Schema] = []
         self._schema_of = self._number_schemas(allow_unsafe_types)
         self._decoders: dict[int, Decoder] = {}
@@ -42,41 +43,20 @@ class Samples:
 
     def get(self, sample_id: int) -> Sample:
         shard, row = self.catalog.locate(self.checked_id(sample_id))
-        data = self._random.read(shard, row)
-        return self._decode_one(shard, row, data, (0, len(data)))
-
-    def decode(
-        self, shards: list[int], rows: list[int], buffers: Buffers, spans: list[Span]
-    ) -> list[Sample]:
-        try:
-            if decoder := self._common_decoder(shards):
-                return decoder.samples(buffers, spans)
-        except ValueError:
-            pass  # One by one, the error comes again and names its sample.
-        return list(map(self._decode_one, shards, rows, buffers, spans))
-
-    def decode_columns(
-        self, shards: list[int], buffers: Buffers, spans: list[Span]
-    ) -> dict[str, Any] | None:
-        """None where `decode` has to do it: for mixed schemas, and to name a bad sample."""
-        try:
-            decoder = self._common_decoder(shards)
-            return decoder.columns(buffers, spans) if decoder else None
-        except ValueError:
-            return None
+        return self.decode(shard, row, self._random.read(shard, row))
 
     def describe(self, shard: int, row: int) -> str:
         mirror, number = self.catalog.find(shard)
         sample_id = self.catalog.first_samples[shard] + row
         return f"Sample {sample_id} (row {row} of shard {mirror.url_of(number)})"
 
-    def _decode_one(self, shard: int, row: int, buffer: Any, span: Span) -> Sample:
+    def decode(self, shard: int, row: int, data: bytes) -> Sample:
         try:
-            return self._decoder(int(self._schema_of[shard])).samples([buffer], [span])[0]
+            return self._decoder(int(self._schema_of[shard])).decode(data)
         except ValueError as error:
             raise FormatError(f"{self.describe(shard, row)} does not decode: {error}") from error
 
-    def _common_decoder(self, shards: list[int]) -> Decoder | None:
+    def common_decoder(self, shards: Ints) -> Decoder | None:
         if len(self._schemas) == 1:
             return self._decoder(0)
         schemas = set(self._schema_of[shards].tolist())

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from streaming.cache.prefetch import Prefetcher
 from streaming.dataset import checkpoint
 from streaming.dataset.arguments import one_of, optional_count, whole_number
-from streaming.dataset.batches import RawBatch, read_batches
+from streaming.dataset.batches import Run, read_batches
 from streaming.dataset.iterator import iterate_samples
 from streaming.dataset.passes import Passes, Start, consuming_process
 from streaming.dataset.planner import Pass, Planner
@@ -305,8 +305,8 @@ class StreamingDataset(StoredSamples, IterableDataset[Any]):
                     "StreamingDataLoader: several ranks, several workers and drop_last need it."
                 )
             # Alone, the order is the same for any batch size, so this only sets how much is read.
-            fitting = _UNBATCHED_BYTES * self.num_samples // self._samples.catalog.raw_bytes.sum()
-            batch_size = max(1, min(_UNBATCHED_SAMPLES, int(fitting)))
+            fitting = _UNBATCHED_BYTES // self._samples.mean_bytes
+            batch_size = max(1, min(_UNBATCHED_SAMPLES, fitting))
 
         def plan_of(start: Start) -> Pass:
             return Pass(start, self._planner.size(start), topology, batch_size, drop_last)
@@ -323,23 +323,22 @@ class StreamingDataset(StoredSamples, IterableDataset[Any]):
             self._planner.warn_of_repeated_fetches(plan)
         return plan
 
-    def _raw_batches(self, plan: Pass) -> Generator[RawBatch, None, None]:
+    def _raw_batches(self, plan: Pass) -> Generator[tuple[Run, slice], None, None]:
         worker = get_worker_info()
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
-        downloader = self._samples.downloader
-        return read_batches(downloader, self._planner, plan, first, stride, self.predownload)
+        return read_batches(self._samples, self._planner, plan, first, stride, self.predownload)
 
     def _sample_batches(self, plan: Pass) -> Generator[list[Any], None, None]:
         transforms = self._overrides("__getitem__", "get_item")
         with closing(self._raw_batches(plan)) as batches:
-            for batch in batches:
-                yield self._transformed(batch) if transforms else self._samples.decode(*batch)
+            for run, part in batches:
+                yield self._transformed(run, part) if transforms else run.samples(part)
 
-    def _transformed(self, batch: RawBatch) -> list[Any]:
+    def _transformed(self, run: Run, part: slice) -> list[Any]:
         """Through `__getitem__`, with the samples decoded together beforehand."""
-        ids = self._samples.catalog.first_samples[batch.shards] + batch.rows
+        ids = run.ids(part)
         try:
-            self._at_hand = dict(zip(ids.tolist(), self._samples.decode(*batch), strict=True))
+            self._at_hand = dict(zip(ids.tolist(), run.samples(part), strict=True))
         except ValueError:
             self._at_hand = {}  # `get_item` raises it again, where the subclass may handle it.
         try:

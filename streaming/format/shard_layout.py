@@ -8,10 +8,7 @@ import numpy as np
 
 from streaming.format.errors import FormatError
 
-Span = tuple[int, int]
-
-unpack_span = struct.Struct("<II").unpack_from
-"""Reads a sample's (begin, end) at byte `4 + 4 * row` of its shard."""
+_unpack_span = struct.Struct("<II").unpack
 
 
 def table_size(samples: int) -> int:
@@ -33,7 +30,7 @@ def check_table(head: bytes | mmap, samples: int, size: int) -> None:
 def read_sample(read: Callable[[int, int], bytes], row: int, samples: int, size: int) -> bytes:
     """One sample's bytes, through `read(length, offset)`."""
     pair = read(8, 4 + 4 * row)
-    begin, end = unpack_span(pair) if len(pair) == 8 else (0, 0)
+    begin, end = _unpack_span(pair) if len(pair) == 8 else (0, 0)
     if not table_size(samples) <= begin <= end <= size:
         raise FormatError(f"the offsets of row {row} are out of order or out of range")
     data = read(end - begin, begin) if end > begin else b""

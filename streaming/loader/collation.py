@@ -39,12 +39,11 @@ def _by_sample(dataset: StreamingDataset, plan: Pass, collate: Collate) -> Itera
 
 
 def _by_column(dataset: StreamingDataset, plan: Pass) -> Iterator[Any]:
-    samples = dataset._samples
     with closing(dataset._raw_batches(plan)) as batches:
-        for batch in batches:
-            columns = samples.decode_columns(batch.shards, batch.buffers, batch.spans)
+        for run, part in batches:
+            columns = run.stacked(part)
             if columns is None:
-                yield default_collate(samples.decode(*batch))
+                yield default_collate(run.samples(part))
             else:
                 yield {name: _collated(values) for name, values in columns.items()}
                 del columns  # So that the next batch can reuse memory that is still in the cache.
