@@ -7,9 +7,10 @@ import numpy as np
 from streaming.cache.downloader import Downloader
 from streaming.cache.prefetch import Prefetcher
 from streaming.dataset.planner import Pass, Planner
+from streaming.order.arrays import NEVER, earliest
 from streaming.order.lookahead import Lookahead
 from streaming.order.permutation import Ints
-from streaming.order.pool import NEVER, PoolPass
+from streaming.order.pool import PoolPass
 
 _SHARDS_AHEAD = 8
 _MAX_SAMPLES_AHEAD = 2**19
@@ -75,7 +76,7 @@ class Forecast:
 
     def next_uses(self) -> Ints:
         """Ranks all shards: those in sight, then the rest of this epoch's, then the next one's."""
-        this_epoch = self._order.next_uses(self._lanes, self._position)
+        this_epoch = self._uses(self._order, self._position)
         later = np.where(this_epoch < NEVER, this_epoch, self._next_epoch_uses + self._plan.size)
         return np.where(self._soon < NEVER, self._soon - NEVER, later)
 
@@ -90,7 +91,10 @@ class Forecast:
     @cached_property
     def _next_epoch_uses(self) -> Ints:
         start = self._plan.start
-        return self._planner.order(start.of_epoch(start.epoch + 1)).next_uses(self._lanes, 0)
+        return self._uses(self._planner.order(start.of_epoch(start.epoch + 1)), 0)
+
+    def _uses(self, order: PoolPass, position: int) -> Ints:
+        return earliest(len(self._catalog), *order.next_uses(self._lanes, position))
 
 
 def _in_order(uses: Ints) -> Ints:

@@ -8,6 +8,7 @@ import numpy as np
 from streaming.cache.downloader import Downloader
 from streaming.dataset.passes import Start
 from streaming.format.sizes import format_bytes
+from streaming.order.arrays import ranges
 from streaming.order.dealing import Dealer, Topology
 from streaming.order.permutation import Ints
 from streaming.order.pool import PoolPass
@@ -39,7 +40,11 @@ class Planner:
         return int(self._offered(start).sum())
 
     def order(self, start: Start) -> PoolPass:
-        return PoolPass(self._offered(start), self._catalog.raw_bytes, start.settings, start.epoch)
+        catalog, settings = self._catalog, start.settings
+        shards = ranges(catalog.first_shards, np.array(start.shards or catalog.shards_per_stream))
+        counts = catalog.samples[shards]
+        window = settings.window(counts, catalog.raw_bytes[shards], start.epoch)
+        return PoolPass(shards, counts, settings, start.epoch, window)
 
     def check_cache_fits(self, plan: Pass) -> None:
         """Raises ValueError, with the settings that would fit, for a window beyond the cache."""

@@ -4,6 +4,8 @@ import numpy as np
 
 from streaming.order.permutation import Ints
 
+NEVER = 2**62
+
 
 def starts_of(lengths: Ints) -> Ints:
     """Where each run starts, and last of all the total."""
@@ -21,3 +23,10 @@ def ranges(firsts: Ints, lengths: Ints) -> Ints:
     """range(first, first + length) for each pair, concatenated."""
     starts = starts_of(lengths)
     return np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)
+
+
+def earliest(count: int, items: Ints, times: Ints) -> Ints:
+    """For each of `count` items, the least of its times, or NEVER."""
+    least = np.full(count, NEVER)
+    np.minimum.at(least, items, times)
+    return least

@@ -89,11 +89,18 @@ class Dealer:
     def _last_batch(self) -> tuple[Ints, bool]:
         """An even part of the short step. A rank that falls one short repeats a sample."""
         rank, ranks = self._topology.rank, self._topology.ranks
-        step = self.size - self._rest + self._sorted(self.size - self._rest, self._rest)
-        first, stop = rank * self._rest // ranks, (rank + 1) * self._rest // ranks
-        if stop - first == -(-self._rest // ranks):
-            return step[first:stop], False
-        return np.append(step[first:stop], step[first]), True
+        begin = self.size - self._rest
+        step = begin + self._sorted(begin, self._rest)
+        each, extra = divmod(self._rest, ranks)
+        own = step[rank * each + min(rank, extra) :][: each + (rank < extra)]
+        if not extra or rank < extra:
+            return own, False
+        # One of its own, whose shard it has anyway.
+        if len(own):
+            return np.append(own, own[0]), True
+        if (earlier := begin - self.step_size) >= 0:
+            return earlier + self._batch(earlier % self._lanes)[-1:], True
+        return step[rank % self._rest :][:1], True
 
     def _sorted(self, first: int, count: int) -> Ints:
         """The offsets within a step that begins at `first`, in the order that ranks take them."""

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from streaming.order.arrays import earliest
 from streaming.order.dealing import Dealer
 from streaming.order.permutation import Ints
-from streaming.order.pool import NEVER, PoolPass
+from streaming.order.pool import PoolPass
 
 _CHUNK_SAMPLES = 8192  # Enough to hide NumPy's cost per call, and still within the CPU's cache.
 
@@ -44,9 +45,7 @@ class Lookahead:
         while resolved < offset + horizon and self._resolve():
             resolved += len(self._chunks[-1].shard)
         ahead = np.concatenate([chunk.shard for chunk in self._chunks])[offset : offset + horizon]
-        uses = np.full(shards, NEVER)
-        np.minimum.at(uses, ahead, np.arange(len(ahead)))
-        return uses, len(ahead) < horizon
+        return earliest(shards, ahead, np.arange(len(ahead))), len(ahead) < horizon
 
     def _resolve(self) -> bool:
         count = -(-_CHUNK_SAMPLES // self._dealer.batch_size)

@@ -8,8 +8,6 @@ from streaming.order.permutation import Ints, derive_key, permute, subkeys
 from streaming.order.settings import OrderSettings
 from streaming.order.window import Rounds
 
-NEVER = 2**62
-
 
 class PoolPass:
     """Holds each of the samples that the shards offer exactly once.
@@ -18,10 +16,12 @@ class PoolPass:
     """
 
     def __init__(
-        self, counts: Ints, shard_bytes: Ints, settings: OrderSettings, number: int
+        self, shards: Ints, counts: Ints, settings: OrderSettings, number: int, window: int
     ) -> None:
+        """`shards` are the caller's numbers for the shards, which have no say in the order."""
         self.size = int(counts.sum())
-        self.window = settings.window(counts, shard_bytes, number)
+        self.window = window
+        self._shards = shards
         self._counts = counts
         self._lanes = settings.lanes
         self._lane_starts = starts_of(lane_sizes(self.size, settings.lanes))
@@ -44,12 +44,13 @@ class PoolPass:
         if self._rounds is None:
             segment = run_of(self._segment_starts, offset)
             slot = offset - self._segment_starts[segment] + self._segments.first_slot[segment]
-            return self._segments.shard[segment], slot
+            return self._shards[self._segments.shard[segment]], slot
         shard, slot = self._rounds.locate(offset)
-        return shard, permute(slot, self._counts[shard], subkeys(self._slots_key, shard))
+        slot = permute(slot, self._counts[shard], subkeys(self._slots_key, shard))
+        return self._shards[shard], slot
 
-    def next_uses(self, lanes: Ints, position: int) -> Ints:
-        """For each shard, about when those lanes next need it from `position` on, or NEVER."""
+    def next_uses(self, lanes: Ints, position: int) -> tuple[Ints, Ints]:
+        """The shards that those lanes need from `position` on, and about when. Some twice."""
         if self._rounds is None:
             enter, leave = self._segment_starts[:-1], self._segment_starts[1:]
         else:
@@ -57,6 +58,4 @@ class PoolPass:
         lane_start = self._lane_starts[self._segments.lane]
         enter, leave = (enter - lane_start) * self._lanes, (leave - lane_start) * self._lanes
         ahead = (leave > position) & np.isin(self._segments.lane, lanes)
-        uses = np.full(len(self._counts), NEVER)
-        np.minimum.at(uses, self._segments.shard[ahead], np.maximum(enter[ahead], position))
-        return uses
+        return self._shards[self._segments.shard[ahead]], np.maximum(enter[ahead], position)

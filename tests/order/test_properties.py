@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from streaming.order.dealing import Dealer, Topology
 from streaming.order.permutation import derive_key, permute, subkeys
-from streaming.order.pool import NEVER, PoolPass
+from streaming.order.pool import PoolPass
 from streaming.order.settings import OrderSettings
 
 shard_counts = st.lists(st.integers(0, 40), min_size=1, max_size=40).filter(any)
@@ -27,7 +27,8 @@ shapes = st.tuples(st.integers(1, 4), st.integers(1, 3))
 
 def make(counts, settings, epoch=0):
     counts = np.array(counts)
-    return PoolPass(counts, 100 * counts + 8, settings, epoch)
+    window = settings.window(counts, 100 * counts + 8, epoch)
+    return PoolPass(np.arange(len(counts)), counts, settings, epoch, window)
 
 
 def samples_at(order, positions):
@@ -162,7 +163,7 @@ def test_the_forecast_names_every_shard_that_is_still_needed(counts, settings, d
     order = make(counts, settings)
     position = data.draw(st.integers(0, order.size))
     needed = order.resolve(np.arange(position, order.size))[0]
-    assert (order.next_uses(np.arange(settings.lanes), position)[needed] < NEVER).all()
+    assert set(needed) <= set(order.next_uses(np.arange(settings.lanes), position)[0])
 
 
 def test_ten_billion_samples_need_nothing_per_sample():

@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 from torch.utils.data import DataLoader
 
-from streaming import StreamingDataLoader, StreamingDataset
+from streaming import Stream, StreamingDataLoader, StreamingDataset
 from tests.datasets import flat, ids_of, write, write_shards
 from tests.peer import run_peer
 from tests.ranks import Job
@@ -73,10 +73,17 @@ def test_a_damaged_checkpoint_is_refused(data, change, message):
 
 
 def test_appended_shards_join_at_the_next_epoch(tmp_path):
-    data = write_shards(tmp_path / "data", [20] * 5)
-    whole, state = ids_of(loader_of(data)), state_after(4, data)
-    resumed = loader_of(write_shards(data, [20], first=100))
-    resumed.load_state_dict(state)
+    folders = write_shards(tmp_path / "a", [20] * 3), write_shards(tmp_path / "b", [20] * 2, 60)
+
+    def loader():
+        streams = [Stream(local=folder) for folder in folders]
+        return StreamingDataLoader(StreamingDataset(streams=streams, shuffle=True), 4)
+
+    whole, first = ids_of(loader()), loader()
+    list(islice(first, 4))
+    write_shards(folders[0], [20], first=100)
+    resumed = loader()
+    resumed.load_state_dict(first.state_dict())
     assert ids_of(resumed) == whole[4:]
     assert sorted(flat(ids_of(resumed))) == list(range(120))
 
