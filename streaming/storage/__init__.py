@@ -2,11 +2,15 @@
 
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import quote, unquote
 
 from streaming.storage.local import LocalStore
+from streaming.storage.redaction import redact
 from streaming.storage.s3 import S3Store
 from streaming.storage.store import (
+    CannotListError,
     Download,
     FileStat,
     NotFoundError,
@@ -16,6 +20,7 @@ from streaming.storage.store import (
 )
 
 __all__ = [
+    "CannotListError",
     "Download",
     "FileStat",
     "LocalStore",
@@ -27,6 +32,7 @@ __all__ = [
     "is_url",
     "join",
     "open_store",
+    "redact",
 ]
 
 # One slash is enough: pathlib turns s3://bucket into s3:/bucket, which must not become a folder.
@@ -47,7 +53,12 @@ def join(location: str | os.PathLike[str], subfolder: str | None) -> str:
     return os.path.join(base, quote(subfolder) if base[:6].lower() == "file:/" else subfolder)
 
 
-def open_store(location: str | os.PathLike[str], *, timeout: float = 60.0) -> Store:
+def open_store(
+    location: str | os.PathLike[str],
+    *,
+    timeout: float = 60.0,
+    options: Mapping[str, Any] | None = None,
+) -> Store:
     """The store at a path, a file:// URL or an s3:// URL. Makes no request.
 
     `timeout` is the longest silence, in seconds, that a request waits through. Raises ValueError

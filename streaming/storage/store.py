@@ -19,8 +19,13 @@ class NotFoundError(StoreError, FileNotFoundError):
     """The file, or its bucket, does not exist."""
 
 
+class CannotListError(StoreError):
+    """The store has no way to list its files."""
+
+
 class FileStat(NamedTuple):
     size: int
+    """In a `Download`, -1 if the server does not say. `Store.stat` always knows."""
     version: str
     """Changes when the file is rewritten: an ETag, or a modification time. Empty if unknown."""
 
@@ -64,7 +69,10 @@ class Store(ABC):
 
     @abstractmethod
     def files(self) -> Iterator[tuple[str, FileStat]]:
-        """Every file at any depth. Nothing, if the folder does not exist."""
+        """Every file at any depth. Nothing, if the folder does not exist.
+
+        Raises CannotListError where the protocol has no listing.
+        """
 
     @abstractmethod
     def delete(self, name: str) -> None:

@@ -1,0 +1,84 @@
+"""Keeping passwords, keys and tokens out of messages."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+from streaming.storage.store import StoreError
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+://?)(.*)", re.DOTALL)
+_SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|cookie|connection_str|sas", re.I)
+_SHORTEST_SECRET = 4  # Masking anything shorter would only garble the message.
+# "?" is an ordinary character in an object's name, unless a setting follows it.
+_QUERY = re.compile(r"\?(?=[^/]*=)")
+
+
+def split_url(url: str) -> tuple[str, str, str, str]:
+    """The scheme with its slashes, `user:password`, the host and path, and the query."""
+    match = _URL.fullmatch(url)
+    if match is None or match[1].lower().startswith("file:"):
+        return "", "", url, ""
+    start, rest = match.groups()
+    login = ""
+    # An unescaped password may hold "/", as AWS's secret keys do. A port is not a password.
+    if found := re.match(r"([^/?]*|[^/?:\[@]*:(?!\d+[/?]).*?)@", rest):
+        login, rest = found[1], rest[found.end() :]
+    if start.lower().startswith("http"):
+        place, _, query = rest.partition("#")[0].partition("?")
+    else:
+        place, query = [*_QUERY.split(rest, maxsplit=1), ""][:2]
+    return start, login, place, query
+
+
+def redact(location: str | os.PathLike[str]) -> str:
+    """A URL without its password and query, fit for a message. A path stays as it is."""
+    start, login, place, _ = split_url(os.fspath(location))
+    # Over HTTP, a name alone is often a token. Elsewhere it is a user or a container.
+    keeps_name = login and not start.lower().startswith(("http", "s3"))
+    return f"{start}{login.partition(':')[0]}@{place}" if keeps_name else start + place
+
+
+class Secrets:
+    """The secret texts in a URL and its options, for masking in what other libraries say."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        found = {*_in_url(url), *_in_options(options, False)}
+        found |= {spell(text) for text in found for spell in (quote, unquote)}
+        self._texts = sorted((t for t in found if len(t) >= _SHORTEST_SECRET), key=len)[::-1]
+
+    def mask(self, text: str) -> str:
+        # Also of URLs that are not ours: a redirect leads to a signed one.
+        text = re.sub(r"\?[\w.%-]+=[^\s'\"]*", "", text)
+        text = re.sub(r"(?<=://)[^/\s:@]*:[^/\s]*@", "", text)
+        for secret in self._texts:
+            text = text.replace(secret, "***")
+        return text
+
+    def cleaned(self, error: StoreError) -> StoreError:
+        """A masked copy, with no link to the exceptions behind it."""
+        return type(error)(self.mask(str(error)))
+
+
+def _in_url(url: str) -> Iterator[str]:
+    _, login, _, query = split_url(url)
+    yield login.partition(":")[2]
+    yield query
+    yield from (value for part in query.split("&") if len(value := part.partition("=")[2]) > 10)
+
+
+def _in_options(value: object, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _in_options(inner, secret or bool(_SECRET_NAME.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _in_options(inner, secret)
+    elif isinstance(value, bytes) and secret:
+        yield repr(value)[2:-1]
+    elif isinstance(value, str):
+        yield from _in_url(value)
+        if secret:
+            yield value
+            yield from re.findall(r"(?:^Bearer |^Basic |Key=|sig=)([^;&]+)", value)
