@@ -91,5 +91,6 @@ def read_batches(
                 step += stride
                 until_update -= size
     finally:
-        reader.close(finished=step >= dealer.steps)
+        # An idle dataset's maps of cached shards would keep others from evicting them.
+        reader.close(step >= dealer.steps and not stored.catalog.footprints.any())
         forecast.close()

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,18 @@ from streaming.storage import LocalStore, is_url, join, open_store
 Location = str | os.PathLike[str]
 
 
+class _Hidden(dict[str, Any]):
+    def __repr__(self) -> str:
+        return "{...}"
+
+
 class Stream:
     """One dataset among those that a StreamingDataset reads. It is never changed, so reuse it.
 
     `remote` is a URL or a folder, and `local` its cache. With no `remote`, `local` is the data
     itself and is never written. With no `local`, the cache is a private folder under the
-    temporary folder. Options left at None come from the StreamingDataset.
+    temporary folder. `storage_options` are the store's, such as an endpoint and keys. Options
+    left at None come from the StreamingDataset.
     """
 
     def __init__(
@@ -34,6 +41,7 @@ class Stream:
         download_timeout: float | None = None,
         validate_hash: str | None = None,
         keep_zip: bool | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not remote and not local:
             raise ValueError("A stream needs `remote`, `local` or both.")
@@ -55,19 +63,29 @@ class Stream:
         self.download_timeout = download_timeout
         self.validate_hash = validate_hash
         self.keep_zip = keep_zip
+        # Private, since trainers log a stream's attributes and these may be secrets.
+        self._storage_options = None if storage_options is None else _Hidden(storage_options)
 
-    def _with_defaults(self, **defaults: Any) -> "Stream":
+    def _with_defaults(
+        self, storage_options: Mapping[str, Any] | None, **defaults: Any
+    ) -> "Stream":
         Stream(local=".", **defaults)  # Checks them.
         stream = copy.copy(self)
         for name, value in defaults.items():
             if getattr(stream, name) in (None, ""):
                 setattr(stream, name, value)
         stream.split = stream.split or ""
+        if stream._storage_options is None and storage_options and is_url(stream.remote or ""):
+            stream._storage_options = _Hidden(storage_options)
         return stream
 
     def _source(self) -> Source:
         timeout = self.download_timeout or 60.0
-        store = open_store(join(self.remote or self.local or "", self.split), timeout=timeout)
+        store = open_store(
+            join(self.remote or self.local or "", self.split),
+            timeout=timeout,
+            options=self._storage_options,
+        )
         local = Path(open_store(join(self.local, self.split)).url) if self.local else None
         in_place = isinstance(store, LocalStore) and store.root == local
         return Source(

@@ -65,6 +65,7 @@ class StreamingDataset(StoredSamples, IterableDataset[Any]):
         allow_unsafe_types: Load `pkl` columns, which can run any code.
         replication: This many consecutive ranks get the same samples.
         drop_last: Drop an epoch's short last step, where the default pads it with repeats.
+        storage_options: For the remote's store, such as an endpoint and keys.
 
     Raises:
         ValueError: For a bad argument, a malformed index or a cache that cannot work.
@@ -100,6 +101,7 @@ class StreamingDataset(StoredSamples, IterableDataset[Any]):
         stream_name: str = "stream",
         stream_config: Mapping[str, Any] | None = None,
         drop_last: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if bool(streams) == bool(remote or local):
             raise ValueError("Pass either `streams`, or `remote` and/or `local`.")
@@ -134,6 +136,7 @@ class StreamingDataset(StoredSamples, IterableDataset[Any]):
 
         self.streams = [
             stream._with_defaults(
+                storage_options,
                 split=split,
                 download_retry=download_retry,
                 download_timeout=download_timeout,
