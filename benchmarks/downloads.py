@@ -11,7 +11,7 @@ NODES = (1, 2, 3, 8, 48, 64, 96, 256, 512)
 
 
 def downloads_per_shard(lanes: int, nodes: int, resume_at: float = 0) -> float:
-    """Over the shards that the rest of the epoch needs, with caches that are empty and unlimited."""
+    """Over the shards that the rest of the epoch needs, with empty, unlimited caches."""
     counts = np.full(SHARDS, SAMPLES_PER_SHARD)
     order = PoolPass(np.arange(SHARDS), counts, OrderSettings(True, 1, lanes), 0, window=8)
     start = int(resume_at * order.size) // GLOBAL_BATCH * GLOBAL_BATCH

@@ -39,7 +39,13 @@ def write_dataset(folder: Path, shards: int, sample_bytes: int) -> None:
     (folder / "index.json").write_text(json.dumps({"shards": entries, "version": 2}))
 
 
-def peak_bytes() -> int:
+def own_memory(process: psutil.Process) -> int:
+    """Leaves out mapped files: their pages are the page cache's, and the node shares them."""
+    info = process.memory_info()
+    return int(info.rss - info.shared)
+
+
+def peak_resident() -> int:
     status = Path("/proc/self/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
@@ -47,7 +53,7 @@ def peak_bytes() -> int:
 def first_batch(remote: str, local: str, fraction: str) -> dict[str, float]:
     import torch  # noqa: F401
 
-    baseline = peak_bytes()
+    own, resident = own_memory(psutil.Process()), peak_resident()
     from streaming import StreamingDataLoader, StreamingDataset
 
     start = time.perf_counter()
@@ -57,11 +63,12 @@ def first_batch(remote: str, local: str, fraction: str) -> dict[str, float]:
         loader.load_state_dict(dataset.state_dict(position, True))
     batches = iter(loader)
     assert len(next(batches)["id"]) == 64
-    return {"seconds": time.perf_counter() - start, "bytes": peak_bytes() - baseline}
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "own at start": own, "resident": peak_resident() - resident}
 
 
-def long_epoch(remote: str, local: str, fraction: str) -> list[float]:
-    """Memory that is not a file's pages, over the loop and two workers, after each tenth."""
+def long_epoch(remote: str, local: str, fraction: str) -> dict[str, list[int]]:
+    """The own memory of the loop and two workers, after each tenth."""
     from streaming import StreamingDataLoader, StreamingDataset
 
     dataset = StreamingDataset(remote=remote, local=local, shuffle=True, shuffle_block_size="320k")
@@ -69,9 +76,8 @@ def long_epoch(remote: str, local: str, fraction: str) -> list[float]:
     readings, this = [], psutil.Process()
     for step, _ in enumerate(loader, 1):
         if step % (len(loader) // 10 - 1) == 0:
-            infos = [process.memory_info() for process in (this, *this.children())]
-            readings.append(sum(info.rss - info.shared for info in infos))
-    return readings
+            readings.append(sum(map(own_memory, (this, *this.children()))))
+    return {"readings": readings}
 
 
 def in_new_process(function: Any, remote: Path, local: str, fraction: float = 0) -> Any:
@@ -80,7 +86,13 @@ def in_new_process(function: Any, remote: Path, local: str, fraction: float = 0)
         "print(json.dumps(f(*sys.argv[1:])))"
     )
     command = [sys.executable, "-c", code, str(remote), local, str(fraction)]
-    return json.loads(subprocess.check_output(command))
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.PIPE) as child:
+        while child.poll() is None:
+            peak = max(peak, own_memory(child))
+            time.sleep(0.005)
+        result = json.load(child.stdout)
+    return result | {"own": peak - result.get("own at start", 0)}
 
 
 def main() -> None:
@@ -89,8 +101,8 @@ def main() -> None:
     parser.add_argument("--sample-bytes", type=int, default=1000)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    print("| Shards | Samples | Start | First batch, s | MB over `import torch` |")
-    print("|--:|--:|---|--:|--:|")
+    print("| Shards | Samples | Start | First batch, s | Own memory, MB | With mapped files, MB |")
+    print("|--:|--:|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         for shards in (options.shards // 10, options.shards):
             write_dataset(remote := Path(scratch, str(shards)), shards, options.sample_bytes)
@@ -104,15 +116,19 @@ def main() -> None:
                             run = in_new_process(first_batch, remote, local)
                             runs.setdefault("a second process", []).append(run)
             for name, found in runs.items():
-                seconds, size = (median(run[key] for run in found) for key in ("seconds", "bytes"))
-                samples = shards * SAMPLES_PER_SHARD
-                print(f"| {shards:,} | {samples:,} | {name} | {seconds:.2f} | {size / MB:.0f} |")
+                seconds, own, resident = (
+                    median(run[key] for run in found) for key in ("seconds", "own", "resident")
+                )
+                print(
+                    f"| {shards:,} | {shards * SAMPLES_PER_SHARD:,} | {name} | {seconds:.2f} "
+                    f"| {own / MB:.0f} | {resident / MB:.0f} |"
+                )
 
         shards = max(10, options.shards // 50)
         write_dataset(remote := Path(scratch, "long"), shards, 16)
-        readings = in_new_process(long_epoch, remote, str(Path(scratch, "cache")))
+        readings = in_new_process(long_epoch, remote, str(Path(scratch, "cache")))["readings"]
     print(
-        f"\nAnonymous memory of the loop and 2 workers after each tenth of an epoch of "
+        f"\nOwn memory of the loop and 2 workers after each tenth of an epoch of "
         f"{shards * SAMPLES_PER_SHARD:,} samples, in MB:",
         ", ".join(f"{reading / MB:.0f}" for reading in readings),
     )

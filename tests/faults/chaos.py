@@ -103,6 +103,7 @@ class Job:
 
 def strike(event, job, server, root, chance):
     if event in SERVER_FAULTS:
+        server.clear()  # Or faults would queue up faster than requests use them.
         server.inject(event, times=chance.randint(1, 2))
     elif event == "kill worker":
         job.kill_worker(chance.randrange(RANKS))
