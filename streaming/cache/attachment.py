@@ -20,10 +20,10 @@ class Attachment:
 
     def __init__(self, source: Source, generation: int | None = None) -> None:
         root = source.local or default_folder(source.store.identity)
-        # Before the folder is made: a mistyped remote should leave nothing behind.
-        remote = source.stat_index() if generation is None else None
         self.pid = os.getpid()
         with explained(root):
+            # Before the folder is made: a mistyped remote should leave nothing behind.
+            remote = source.stat_index() if generation is None else None
             folder = self.folder = CacheFolder(root)
             what = f"the index in {root}"
             with folder.locks.locked(

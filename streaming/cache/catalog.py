@@ -1,7 +1,6 @@
 """All streams' shards under one numbering."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from streaming.cache.mirror import Mirror
 from streaming.cache.source import Source
 from streaming.cache.system import allow_open_files
+from streaming.cache.threads import map_in_threads
 
 _PARALLEL_INDEXES = 16
 _FILES_PER_STREAM = 3
@@ -22,8 +22,7 @@ class Catalog:
         else:
             if len(sources) > _PARALLEL_INDEXES:
                 allow_open_files(1024 + 2 * _FILES_PER_STREAM * len(sources))
-            with ThreadPoolExecutor(_PARALLEL_INDEXES) as pool:
-                self.mirrors = list(pool.map(Mirror, sources))
+            self.mirrors = map_in_threads(Mirror, sources, _PARALLEL_INDEXES)
         self.shards_per_stream = np.array([len(m.index) for m in self.mirrors], np.int64)
         self.first_shards = np.cumsum(self.shards_per_stream) - self.shards_per_stream
         self.stream_of = np.repeat(np.arange(len(sources)), self.shards_per_stream)

@@ -3,20 +3,22 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from streaming.cache.budget import Budget, NextUses
 from streaming.cache.catalog import Catalog
 from streaming.cache.folder import FETCHING, PINNED, byte_of
-from streaming.cache.locks import wait_until
+from streaming.cache.locks import LockFile, wait_until
 from streaming.cache.shard_files import ShardFiles
 from streaming.cache.system import explained
 from streaming.cache.transfer import CancelledError
+from streaming.storage.store import StoreError
 
 # For this long, a failed prefetch is the answer for its shard. After it, the outage may be over.
 _FAILURE_STANDS = 10.0
-_FETCHES_PER_OPEN = 3
+_CLEAN_UP_PAUSE = 0.1
+_FETCHES_PER_OPEN = 5
 
 
 class Downloader:
@@ -32,13 +34,15 @@ class Downloader:
         """A descriptor of the shard, after fetching it or waiting for whoever does."""
         mirror, number = self.catalog.find(shard)
         fd = mirror.open(number)
-        for _ in range(_FETCHES_PER_OPEN):
+        for attempt in range(_FETCHES_PER_OPEN):
             if fd is not None:
                 break
-            mirror.recover_deleted_folder()
-            with self._pinned(shard):
-                self._fetch_now(shard, next_uses)
-                fd = mirror.open(number)
+            time.sleep(_CLEAN_UP_PAUSE * attempt)
+            with _unless_folder_vanishes():
+                mirror.recover_deleted_folder()
+                with self._pinned(shard):
+                    self._fetch_now(shard, next_uses)
+                    fd = mirror.open(number)
         if fd is None:
             raise RuntimeError(
                 f"The cached copy of {mirror.url_of(number)} vanishes as soon as it is fetched. "
@@ -59,19 +63,23 @@ class Downloader:
         if self._recent_failure(shard):
             return
         mirror, number = self.catalog.find(shard)
-        locks = None
-        try:
-            if mirror.attachment.folder.locks.try_lock(byte_of(FETCHING, number)):
-                locks = mirror.attachment.folder.locks
-                self._fetch(shard, lambda: self.budget.reserve(shard, next_uses, False), cancelled)
-        except CancelledError:
-            pass
-        except Exception as error:
-            if locks and not locks.was_deleted():
+        byte = byte_of(FETCHING, number)
+
+        def reserve() -> bool:
+            return self.budget.reserve(shard, next_uses, False)
+
+        # What fails here is not about this shard, and fails again in `open`.
+        with suppress(Exception):
+            locks = mirror.attachment.folder.locks
+            if not locks.try_lock(byte):
+                return
+            try:
+                with _unless_folder_vanishes():
+                    self._fetch(shard, locks, reserve, cancelled)
+            except Exception as error:
                 self._failures[shard] = time.monotonic(), error.with_traceback(None)
-        finally:
-            if locks:
-                locks.release(byte_of(FETCHING, number))
+            finally:
+                locks.release(byte)
 
     def _fetch_now(self, shard: int, next_uses: NextUses | None) -> None:
         mirror, number = self.catalog.find(shard)
@@ -92,18 +100,20 @@ class Downloader:
             self._failures.pop(shard, None)
             if failure and not mirror.attachment.table.stamp[number]:
                 raise failure
-            try:
-                self._fetch(shard, reserve, lambda: False)
-            except FileNotFoundError:
-                if not folder.locks.was_deleted():
-                    raise
+            self._fetch(shard, folder.locks, reserve, lambda: False)
 
     def _fetch(
-        self, shard: int, reserve: Callable[[], bool], cancelled: Callable[[], bool]
+        self,
+        shard: int,
+        locks: LockFile,
+        reserve: Callable[[], bool],
+        cancelled: Callable[[], bool],
     ) -> None:
         mirror, number = self.catalog.find(shard)
         with explained(mirror.attachment.folder.root):
             files = ShardFiles(mirror, number)
+            if locks.was_deleted():  # Our lock keeps nobody out of a folder that was made anew.
+                raise CancelledError
             if not files.accept_existing() and reserve():
                 files.download(cancelled)
 
@@ -127,3 +137,13 @@ class Downloader:
             yield
         finally:
             locks.release(byte)
+
+
+@contextmanager
+def _unless_folder_vanishes() -> Iterator[None]:
+    """Ends the block early if it is cancelled, or if a clean-up deletes the cache's files."""
+    try:
+        yield
+    except (CancelledError, FileNotFoundError) as error:
+        if isinstance(error, StoreError):
+            raise

@@ -2,18 +2,20 @@
 
 import gc
 import secrets
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import xxhash
 
 from streaming.cache.folder import READERS, CacheFolder, Origin, digest_of, read_or_map
+from streaming.cache.index_download import fetch_index
 from streaming.cache.receipts import Receipt, version_number
 from streaming.cache.source import PIECE_SIZE, Source
+from streaming.cache.threads import map_in_threads
 from streaming.cache.transfer import stored_version, usable_hash
 from streaming.format.errors import FormatError
 from streaming.format.index import INDEX_NAME, Index
-from streaming.format.index_parser import check_index_size, parse_index
-from streaming.storage.store import FileStat
+from streaming.format.index_parser import parse_index
+from streaming.storage.store import FileStat, StoreError
 
 _PARALLEL_CHECKS = 16
 _MANY = 512  # Beyond this, listing the remote takes fewer requests than asking for each shard.
@@ -48,10 +50,7 @@ def _synchronise(source: Source, folder: CacheFolder, remote: FileStat) -> tuple
         if unchanged and not _rewritten(source, folder, index, everything=not is_in_use(folder)):
             return recorded
 
-    version = source.retrying(lambda: _download_index(source, folder))
-    text = read_or_map(folder.partial(INDEX_NAME))
-    digest, index = digest_of(text), parse_index(text, source.index_url)
-    del text
+    version, digest, index = fetch_index(source, folder)
     ours = recorded[0].our_index_digests if recorded else []
     if local_digest not in (None, digest, *ours) and not (ours and _is_damaged(folder)):
         raise ValueError(
@@ -78,14 +77,6 @@ def _synchronise(source: Source, folder: CacheFolder, remote: FileStat) -> tuple
     if local_digest != digest:
         folder.partial(INDEX_NAME).replace(folder.index_path)
     return folder.read_origin() or (origin, index)
-
-
-def _download_index(source: Source, folder: CacheFolder) -> str:
-    with open(folder.partial(INDEX_NAME), "wb") as file, source.store.open(INDEX_NAME) as download:
-        while piece := download.read(PIECE_SIZE):
-            file.write(piece)
-            check_index_size(file.tell(), source.index_url)
-        return download.stat.version
 
 
 def _digest_of_local_index(folder: CacheFolder) -> str | None:
@@ -131,6 +122,7 @@ def _drop_stale_shards(
             f"{folder.root} cannot cache {source.store.identity}: a running dataset uses it for "
             f"{what}. Choose another `local`, or let that job end."
         )
+    folder.open_table(len(old)).generation = 0  # From now on, no older download may land.
     for shard in stale:
         raw, zipped = old.files(shard)
         if receipts[shard].raw_is_ours:
@@ -143,11 +135,24 @@ def _drop_stale_shards(
 
 def _rewritten(source: Source, folder: CacheFolder, index: Index, everything: bool) -> set[int]:
     """The shards without hashes whose remote file is not the one we fetched: all, or a sample."""
+
+    def list_files() -> dict[str, FileStat]:
+        files: dict[str, FileStat] = {}
+        for name, stat in source.store.files():
+            if not len(files) % _MANY:
+                folder.partial(INDEX_NAME).touch()
+            files[name] = stat
+        return files
+
     fetched = {n: r.version for n, r in folder.receipts.existing(len(index)).items() if r.version}
     shards = list(fetched)
     if not everything:
         shards = shards[:1] + shards[1:][-1:]
-    listed = source.retrying(lambda: dict(source.store.files())) if len(shards) > _MANY else {}
+    listed: dict[str, FileStat] = {}
+    if len(shards) > _MANY:
+        # HTTP cannot list, and a bucket may forbid it. Any other fault comes again below.
+        with suppress(StoreError):
+            listed = source.retrying(list_files)
 
     def differs(shard: int) -> bool:
         folder.partial(INDEX_NAME).touch()  # Tells those who wait that we are alive.
@@ -158,6 +163,5 @@ def _rewritten(source: Source, folder: CacheFolder, index: Index, everything: bo
         version = stored_version(source, index, shard)
         return not version or version_number(version) != fetched[shard]
 
-    with ThreadPoolExecutor(_PARALLEL_CHECKS) as pool:
-        verdicts = zip(shards, pool.map(differs, shards), strict=True)
-        return {shard for shard, changed in verdicts if changed}
+    verdicts = map_in_threads(differs, shards, _PARALLEL_CHECKS)
+    return {shard for shard, changed in zip(shards, verdicts, strict=True) if changed}

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from streaming.cache.attachment import Attachment
 from streaming.cache.folder import SMALL_FILE
 from streaming.cache.source import Source
+from streaming.cache.system import explained
 from streaming.cache.transfer import check_file, damaged_shard, usable_hash
 from streaming.format.errors import FormatError
 from streaming.format.index import INDEX_NAME, Index
@@ -84,6 +85,12 @@ class Mirror:
         raw, zipped = self.index.files(shard)
         return self.source.store.url_of((zipped or raw).basename)
 
+    def root_of(self, shard: int) -> Path:
+        """The folder that the shard is read from."""
+        if self.source.in_place and self.in_place[shard]:
+            return self.source.in_place
+        return self.attachment.folder.root
+
     def open(self, shard: int) -> int | None:
         """A descriptor of the checked shard, which is not evicted while open. None if absent."""
         name = self.index.files(shard)[0].basename
@@ -97,6 +104,9 @@ class Mirror:
             fd = os.open(f"{held.folder.root}/{name}", os.O_RDONLY)
         except FileNotFoundError:
             return None
+        except OSError:
+            with explained(held.folder.root):
+                raise
         try:
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
             stat = os.fstat(fd)

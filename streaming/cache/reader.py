@@ -5,6 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from streaming.cache.budget import NextUses
 from streaming.cache.downloader import Downloader
-from streaming.cache.system import is_network_device, open_file_limit
+from streaming.cache.system import explained, is_network_device, open_file_limit
 from streaming.cache.transfer import damaged_shard
 from streaming.format.errors import FormatError
 from streaming.format.shard_layout import check_table, read_sample
@@ -20,12 +21,21 @@ from streaming.format.spans import Ints, Spans, address_of, gather
 
 _MAX_MAPS = 2048
 _RECHECK_SECONDS = 0.01
+_RECHECK_SECONDS_PER_MAP = 0.00005  # So that checking takes a few percent of the time at most.
 
 
 class _Map(NamedTuple):
     memory: mmap.mmap
     file: tuple[int, int, int]
     """Device, inode and modification time."""
+    path: str
+
+    def was_changed(self) -> bool:
+        with suppress(OSError):
+            stat = os.stat(self.path)
+            if (stat.st_dev, stat.st_ino) == self.file[:2]:
+                return (stat.st_mtime_ns, stat.st_size) != (self.file[2], len(self.memory))
+        return self.memory.size() != len(self.memory)
 
 
 # The maps that this process's latest pass ended with. Mapping their pages again would cost the
@@ -53,7 +63,7 @@ class BatchReader:
         self._addresses = np.zeros(len(self._catalog), np.int64)
         self._memories = np.empty(len(self._catalog), object)
         self._max_maps = 0 if downloader.budget.is_tight else min(_MAX_MAPS, open_file_limit() // 8)
-        self._checked_at = 0.0
+        self._check_at = 0.0
 
     def at_hand(self, shards: Ints) -> int:
         """How many of these samples, from the first on, need no download."""
@@ -74,11 +84,11 @@ class BatchReader:
         return Spans.joining([copies[place] for place in range(len(shards))])
 
     def still_valid(self) -> bool:
-        """False if somebody has truncated a mapped file, where reading on would be a SIGBUS."""
-        if (now := time.monotonic()) - self._checked_at < _RECHECK_SECONDS:
+        """False if somebody has written to a mapped file, or truncated it, which means a SIGBUS."""
+        if (now := time.monotonic()) < self._check_at:
             return True
-        self._checked_at = now
-        cut = [shard for shard, m in self._maps.items() if m.memory.size() != len(m.memory)]
+        self._check_at = now + max(_RECHECK_SECONDS, _RECHECK_SECONDS_PER_MAP * len(self._maps))
+        cut = [shard for shard, m in self._maps.items() if m.was_changed()]
         self._unmap(cut)
         return not cut
 
@@ -131,7 +141,11 @@ class BatchReader:
             file = stat.st_dev, stat.st_ino, stat.st_mtime_ns
             mapped = self._earlier_maps.pop(shard, None)
             if mapped is None or mapped.file != file:
-                mapped = _Map(mmap.mmap(fd, size, access=mmap.ACCESS_READ), file)
+                mirror, number = self._catalog.find(shard)
+                root = mirror.root_of(number)
+                with explained(root):
+                    memory = mmap.mmap(fd, size, access=mmap.ACCESS_READ)
+                mapped = _Map(memory, file, f"{root}/{mirror.index.files(number)[0].basename}")
                 check_table(mapped.memory, samples, size)
         except FormatError as error:
             raise self._damaged(shard, error) from None

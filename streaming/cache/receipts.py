@@ -3,7 +3,7 @@
 import os
 import struct
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 
@@ -30,12 +30,12 @@ class Receipts:
         self._path = path
 
     def __getitem__(self, shard: int) -> Receipt:
-        with open(self._path, "rb", buffering=0) as file:
+        with self._open() as file:
             record = os.pread(file.fileno(), _RECORD.size, shard * _RECORD.size)
         return Receipt(*_RECORD.unpack(record.ljust(_RECORD.size, b"\0")))
 
     def __setitem__(self, shard: int, receipt: Receipt) -> None:
-        with open(self._path, "r+b", buffering=0) as file:
+        with self._open() as file:
             os.pwrite(file.fileno(), _RECORD.pack(*receipt), shard * _RECORD.size)
 
     def reserve(self, shards: int) -> None:
@@ -46,3 +46,7 @@ class Receipts:
         data = self._path.read_bytes()[: shards * _RECORD.size] if self._path.exists() else b""
         records = _RECORD.iter_unpack(data[: len(data) - len(data) % _RECORD.size])
         return {shard: Receipt(*record) for shard, record in enumerate(records) if record[0]}
+
+    def _open(self) -> BinaryIO:
+        """A clean-up may have deleted the file. The shards then count as somebody else's."""
+        return open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)

@@ -10,7 +10,13 @@ from pathlib import Path
 from streaming.cache.folder import FETCHING, PINNED, WANTED, byte_of, size_of
 from streaming.cache.mirror import Mirror
 from streaming.cache.receipts import Receipt, version_number
-from streaming.cache.transfer import check_file, stored_version, transfer, usable_hash
+from streaming.cache.transfer import (
+    CancelledError,
+    check_file,
+    stored_version,
+    transfer,
+    usable_hash,
+)
 from streaming.format.errors import FormatError
 
 
@@ -42,11 +48,19 @@ class ShardFiles:
         source, receipt = self._mirror.source, self._folder.receipts[self._shard]
         zip_path = self._zip_path if source.keep_zip else None
         zip_partial = self._zip_partial if zip_path and not zip_path.exists() else None
+
+        def unwanted() -> bool:
+            return cancelled() or self._folder.locks.was_deleted()
+
         try:
             version = transfer(
-                source, self._mirror.index, self._shard, self._raw_partial, zip_partial, cancelled
+                source, self._mirror.index, self._shard, self._raw_partial, zip_partial, unwanted
             )
+            if self._folder.locks.was_deleted():
+                raise CancelledError
             number = 0 if self._hashed else self._check_same_generation(receipt, version)
+            if self._table.generation != self._held.generation:
+                raise source.changed()
             foreign = self._raw_path.exists()
             if foreign and not filecmp.cmp(self._raw_path, self._raw_partial, shallow=False):
                 raise self._foreign_file()
@@ -59,7 +73,9 @@ class ShardFiles:
                 _move(self._raw_partial, self._raw_path)
             self._raw_partial.unlink(missing_ok=True)
         except BaseException:
-            self._delete(receipt)
+            # In a folder that was made anew, these names are another download's.
+            if not self._folder.locks.was_deleted():
+                self._delete(self._folder.receipts[self._shard])
             raise
         self._publish(receipt)
 
@@ -113,7 +129,7 @@ class ShardFiles:
             fetched = self._folder.receipts[witness].version
             now = stored_version(mirror.source, mirror.index, witness) if fetched else None
             changed = bool(fetched) and (now is None or version_number(now) != fetched)
-        if changed or self._table.generation != self._held.generation:
+        if changed:
             raise mirror.source.changed()
         return number
 

@@ -41,10 +41,22 @@ def explained(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _CURES or error.__cause__:
+        if error.errno in _CURES and error.__cause__:
+            raise  # Explained already.
+        number = error.errno if error.errno in _CURES else _lack_of_descriptors(error)
+        if number is None:
             raise
-        cause = f"Cannot use the cache in {folder}: {error.strerror}. {_CURES[error.errno]}"
-        raise OSError(error.errno, cause) from error
+        cause = f"Cannot use the cache in {folder}: {os.strerror(number)}. {_CURES[number]}"
+        raise OSError(number, cause) from error
+
+
+def _lack_of_descriptors(error: BaseException | None) -> int | None:
+    """Network libraries report it as a failure to connect."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            return error.errno
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def default_folder(identity: str) -> Path:

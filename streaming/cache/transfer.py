@@ -88,6 +88,7 @@ def transfer(
             stored, download = _open_stored(stack, source, raw, zipped)
             copy = stack.enter_context(open(zip_path, "wb")) if zip_path and stored != raw else None
             try:
+                download = _with_pulse(download, out.fileno())
                 reader = _CheckedReader(download, stored, source.validate_hash, copy, cancelled)
                 if stored is raw:
                     pieces = iter(lambda: reader.read(PIECE_SIZE), b"")
@@ -107,6 +108,16 @@ def transfer(
         return with_retries(attempt, source.retries)
     except _DamagedError as error:
         raise FormatError(str(error)) from error
+
+
+def _with_pulse(download: Download, fd: int) -> Download:
+    """Those who wait watch the file, which buffers and decompression keep still for long."""
+
+    def read(count: int) -> bytes:
+        os.utime(fd)
+        return download.read(count)
+
+    return Download(download.stat, read)
 
 
 def _open_stored(
