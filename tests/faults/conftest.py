@@ -1,5 +1,6 @@
 import pytest
 
+from tests.datasets import write
 from tests.faults.server import FaultServer
 
 
@@ -10,3 +11,20 @@ def fault_server(tmp_path, monkeypatch):
         monkeypatch.setenv("S3_ENDPOINT_URL", server.endpoint)
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
         yield server
+
+
+@pytest.fixture
+def remote(fault_server):
+    """The URL of 100 samples in a few hashed shards, which are in the folder `root / "data"`."""
+    write(fault_server.root / "data", 100)
+    return "s3://data"
+
+
+@pytest.fixture
+def local(tmp_path):
+    return tmp_path / "local"
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    monkeypatch.setattr("streaming.storage.retry._FIRST_PAUSE", 0.001)
