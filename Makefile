@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo bench peers
+.PHONY: servers test lint demo bench peers
 
 test: .venv/ready
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -22,6 +22,13 @@ bench: .venv/ready peers
 # The other loaders live apart: mosaicml-streaming also imports as `streaming`.
 peers:
 	PYTHON=$(PYTHON) benchmarks/install-peers .venv-peers
+
+# MinIO and the Azure and GCS emulators, for the stores' tests. Needs micromamba and npm.
+servers: .venv/ready
+	test -x .venv-servers/minio/bin/minio || \
+		micromamba create -y -q -p $(CURDIR)/.venv-servers/minio -c conda-forge minio-server
+	npm install --silent --prefix .venv-servers/azurite azurite@3.35.0
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[emulators]'
 
 .venv/ready: EXTRA = dev
 .venv-demo/ready: EXTRA = demo

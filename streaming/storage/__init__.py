@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from streaming.storage.local import LocalStore
-from streaming.storage.redaction import redact
+from streaming.storage.redaction import redact, split_url
 from streaming.storage.s3 import S3Store
 from streaming.storage.store import (
     CannotListError,
@@ -50,7 +50,11 @@ def join(location: str | os.PathLike[str], subfolder: str | None) -> str:
     subfolder = (subfolder or "").strip("/")
     if not subfolder:
         return base
-    return os.path.join(base, quote(subfolder) if base[:6].lower() == "file:/" else subfolder)
+    if base.lower().startswith(("file:/", "http:/", "https:/")):
+        subfolder = quote(subfolder)
+    if query := split_url(base)[3]:
+        return f"{os.path.join(base[: base.rindex(f'?{query}')], subfolder)}?{query}"
+    return os.path.join(base, subfolder)
 
 
 def open_store(
@@ -59,11 +63,16 @@ def open_store(
     timeout: float = 60.0,
     options: Mapping[str, Any] | None = None,
 ) -> Store:
-    """The store at a path, a file:// URL or an s3:// URL. Makes no request.
+    """The store at a path or URL. Makes no request.
 
-    `timeout` is the longest silence, in seconds, that a request waits through. Raises ValueError
-    for a malformed URL or another scheme.
+    `timeout` is the longest silence, in seconds, that a request waits through. `options` are a
+    user's `storage_options`; a folder ignores them. Raises ValueError for a malformed URL, an
+    unknown scheme or a bad option, and ImportError for a missing extra.
     """
+    if not timeout > 0:
+        raise ValueError(f"The timeout must be a positive number of seconds, not {timeout}.")
+    if not isinstance(options, Mapping | None):
+        raise ValueError(f"storage_options must be a dict, not a {type(options).__name__}.")
     text = os.fspath(location)
     match = _SCHEME.match(text)
     if match is None:
@@ -74,14 +83,60 @@ def open_store(
     if scheme == "file":
         host, _, path = rest[1:].partition("/") if rest.startswith("/") else ("", "", rest)
         if host not in ("", "localhost"):
-            raise ValueError(f"{text} names a host. Write file:///absolute/path, or a plain path.")
+            raise ValueError(
+                f"file://{host.rpartition('@')[2]} names a host. Write file:///absolute/path, or a plain path."
+            )
         return LocalStore("/" + unquote(path))
-    if scheme != "s3":
-        # The rest of the URL may hold a password or a token.
-        raise ValueError(f"{scheme}:// is not supported. Use a folder, file:// or s3://.")
-    if not rest.startswith("/"):
+    return _open_remote(scheme, rest, timeout, _plain(options or {}))
+
+
+def _open_remote(scheme: str, rest: str, timeout: float, options: dict[str, Any]) -> Store:
+    if scheme == "alipan":
         raise ValueError(
-            "An S3 URL starts with s3://, with two slashes. Pass it as a str: pathlib drops one."
+            "alipan:// is not supported. Copy the dataset to a folder or an object store, such as "
+            "Alibaba Cloud OSS: use s3:// with its endpoint in S3_ENDPOINT_URL."
         )
-    bucket, _, prefix = rest[1:].partition("/")
-    return S3Store(bucket, prefix, timeout=timeout)
+    if scheme == "dbfs":
+        rest = rest.lstrip("/")
+    elif not rest.startswith("/"):
+        raise ValueError(
+            f"This URL starts with {scheme}://, with two slashes. Pass it as a str: pathlib "
+            "drops one."
+        )
+    url, (bucket, _, prefix) = f"{scheme}:/{rest}", rest[1:].partition("/")
+    if scheme == "s3":
+        if split_url(url)[3]:
+            raise ValueError(f"{redact(url)}: settings go in storage_options, not in the URL.")
+        return S3Store(bucket, prefix, timeout=timeout, options=options)
+    if scheme == "gs" and not options and (keys := _google_hmac_options()):
+        return S3Store(bucket, prefix, timeout=timeout, options=keys, scheme=scheme)
+    # Imported here, so that only their users wait for urllib3 and fsspec.
+    if scheme in ("http", "https"):
+        from streaming.storage.http import HttpStore
+
+        return HttpStore(url, timeout, options)
+    from streaming.storage.fsspec_store import FsspecStore
+
+    return FsspecStore(url, timeout, options)
+
+
+def _google_hmac_options() -> dict[str, Any] | None:
+    """Such keys work only with Google's S3 interface."""
+    key, secret = os.environ.get("GCS_KEY"), os.environ.get("GCS_SECRET")
+    if not (key and secret):
+        return None
+    return {
+        "key": key,
+        "secret": secret,
+        "region": "auto",
+        "endpoint_url": os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com",
+        "config_kwargs": {
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
+        },
+    }
+
+
+def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy made of dicts, also of a configuration library's own mappings."""
+    return {k: _plain(v) if isinstance(v, Mapping) else v for k, v in options.items()}

@@ -16,6 +16,7 @@ from streaming.storage.store import (
     Store,
     StoreError,
     TransientError,
+    check_name,
 )
 
 # What network and FUSE file systems report for a passing fault.
@@ -94,8 +95,7 @@ class LocalStore(Store):
             self._path(name).unlink()
 
     def _path(self, name: str) -> Path:
-        if name.startswith("/") or ".." in name.split("/") or "\0" in name:
-            raise StoreError(f"The name {name!r} does not lead to a file inside {self.url}.")
+        check_name(name, self.url)
         return self.root / name
 
     @contextmanager

@@ -1,8 +1,12 @@
 """Keeping passwords, keys and tokens out of messages."""
 
+import base64
+import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -45,8 +49,9 @@ class Secrets:
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         found = {*_in_url(url), *_in_options(options, False)}
-        found |= {spell(text) for text in found for spell in (quote, unquote)}
-        self._texts = sorted((t for t in found if len(t) >= _SHORTEST_SECRET), key=len)[::-1]
+        found = {text for text in found if len(text) >= _SHORTEST_SECRET}
+        found |= {spell(text) for text in found for spell in (quote, unquote, _base64)}
+        self._texts = sorted(found, key=len, reverse=True)
 
     def mask(self, text: str) -> str:
         # Also of URLs that are not ours: a redirect leads to a signed one.
@@ -56,9 +61,43 @@ class Secrets:
             text = text.replace(secret, "***")
         return text
 
-    def cleaned(self, error: StoreError) -> StoreError:
-        """A masked copy, with no link to the exceptions behind it."""
-        return type(error)(self.mask(str(error)))
+    @contextmanager
+    def guard(self, explain: Callable[[Exception], StoreError]) -> Iterator[None]:
+        """Masks the libraries' logs, and turns any failure into a masked StoreError."""
+        guarding = _guarded.set(self)
+        try:
+            yield
+        except Exception as error:
+            explained = error if isinstance(error, StoreError) else explain(error)
+            explained.args = (self.mask(str(explained)),)
+            try:
+                raise explained from None
+            finally:
+                explained.__context__ = None  # Error reporters follow even a suppressed one.
+        finally:
+            _guarded.reset(guarding)
+
+
+_guarded: ContextVar[Secrets | None] = ContextVar("secrets", default=None)
+
+
+def _mask_record(record: logging.LogRecord) -> bool:
+    if (secrets := _guarded.get()) is not None:
+        record.msg, record.args = secrets.mask(record.getMessage()), ()
+        record.exc_info = None
+    return True
+
+
+# These log whole requests, with headers and queries.
+for _logger in (
+    *(f"botocore.{name}" for name in ("auth", "endpoint", "hooks", "parsers", "regions", "utils")),
+    *(f"urllib3.{name}" for name in ("connection", "connectionpool", "poolmanager")),
+):
+    logging.getLogger(_logger).addFilter(_mask_record)
+
+
+def _base64(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()
 
 
 def _in_url(url: str) -> Iterator[str]:
@@ -77,6 +116,7 @@ def _in_options(value: object, secret: bool) -> Iterator[str]:
             yield from _in_options(inner, secret)
     elif isinstance(value, bytes) and secret:
         yield repr(value)[2:-1]
+        yield base64.b64encode(value).decode()
     elif isinstance(value, str):
         yield from _in_url(value)
         if secret:

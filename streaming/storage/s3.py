@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from streaming.storage.s3_client import forget_clients, shared_client
+from streaming.storage.pace import PacedReader
+from streaming.storage.redaction import Secrets, redact
+from streaming.storage.s3_client import S3Settings
 from streaming.storage.s3_errors import ExpiredCredentialsError, explain
 from streaming.storage.store import Download, FileStat, NotFoundError, Store, StoreError
 
@@ -18,33 +21,41 @@ _BAD_REQUEST, _RANGE_PAST_END = 400, 416
 
 
 class S3Store(Store):
-    """S3_ENDPOINT_URL is read once, here; all else follows boto3's own settings.
+    """What `options` and the variables of `S3Settings` leave open follows boto3's settings.
 
     An upload is one request, which S3 limits to 5 GiB.
     """
 
-    def __init__(self, bucket: str, prefix: str = "", *, timeout: float = 60.0) -> None:
+    def __init__(
+        self,
+        bucket: str,
+        prefix: str = "",
+        *,
+        timeout: float = 60.0,
+        options: Mapping[str, Any] | None = None,
+        scheme: str = "s3",
+    ) -> None:
         if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
             # Not echoed: s3://key:secret@bucket is a common way to get here.
             raise ValueError(
                 "An S3 URL is s3://bucket/prefix, with only letters, digits, '.', '-' and '_' in "
                 "the bucket. The endpoint goes in S3_ENDPOINT_URL, and keys in AWS_* variables."
             )
-        if not timeout > 0:
-            raise ValueError(f"The timeout must be a positive number of seconds, not {timeout}.")
         prefix = prefix.strip("/")
-        self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
         self._timeout = timeout
-        self._endpoint = os.environ.get("S3_ENDPOINT_URL") or None
+        self._settings = S3Settings(bucket, options or {}, timeout)
         endpoint = (
-            self._endpoint
+            self._settings.endpoint
             or os.environ.get("AWS_ENDPOINT_URL_S3")
             or os.environ.get("AWS_ENDPOINT_URL")
         )
-        self._server = re.sub(r"[^/]*@", "", endpoint).rstrip("/") if endpoint else "S3"
-        self.url = f"s3://{bucket}/{prefix}".rstrip("/")
+        self._server = re.sub(r"[^/]*@", "", redact(endpoint)).rstrip("/") if endpoint else "S3"
+        self._secrets = Secrets(endpoint or "", options or {})
+        self.url = f"{scheme}://{bucket}/{prefix}".rstrip("/")
         self.identity = f"{self.url} at {self._server}" if endpoint else self.url
+        if self._settings.profile and not self._settings.endpoint:  # It may name an endpoint.
+            self.identity += f" as profile {self._settings.profile}"
 
     def __repr__(self) -> str:
         return f"S3Store({self.identity!r})"
@@ -52,7 +63,9 @@ class S3Store(Store):
     def stat(self, name: str) -> FileStat:
         try:
             with self._explained(name):
-                reply = self._client().head_object(Bucket=self._bucket, Key=self._prefix + name)
+                reply = self._client().head_object(
+                    Key=self._prefix + name, **self._settings.for_reads
+                )
         except StoreError as error:
             if _status(error) != _BAD_REQUEST:
                 raise
@@ -76,11 +89,15 @@ class S3Store(Store):
             else:
                 size = reply["ContentLength"] if "ContentLength" in reply else self.stat(name).size
 
+            # botocore's own read waits for the full count. Going through it keeps its checks of
+            # the length and the checksum.
+            raw = body._raw_stream
+            body._raw_stream = SimpleNamespace(read=raw.read1, close=raw.close)
+            paced = PacedReader(body.read, self.url_of(name), self._timeout)
+
             def read(count: int) -> bytes:
-                # botocore holds the body to its Content-Length, and raises where it is cut.
                 with self._explained(name):
-                    data: bytes = body.read(count)
-                return data
+                    return paced.read(count)
 
             yield Download(FileStat(size, reply.get("ETag", "")), read)
 
@@ -89,24 +106,31 @@ class S3Store(Store):
             self._explained(name),
             source.open("rb") if isinstance(source, Path) else nullcontext(source) as body,
         ):
-            self._client().put_object(Bucket=self._bucket, Key=self._prefix + name, Body=body)
+            self._client().put_object(
+                Key=self._prefix + name, Body=body, **self._settings.for_writes
+            )
 
     def files(self) -> Iterator[tuple[str, FileStat]]:
         with self._explained(""):
-            pages = self._client().get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix):
-                for entry in page.get("Contents", []):
-                    if not entry["Key"].endswith("/"):  # Consoles make such markers for folders.
-                        name = entry["Key"].removeprefix(self._prefix)
-                        yield name, FileStat(entry["Size"], entry.get("ETag", ""))
+            listing = self._client().get_paginator("list_objects_v2")
+            pages = iter(listing.paginate(Prefix=self._prefix, **self._settings.for_others))
+        while True:
+            with self._explained(""):
+                page = next(pages, None)
+            if page is None:
+                return
+            for entry in page.get("Contents", []):
+                if not entry["Key"].endswith("/"):  # Consoles make such markers for folders.
+                    name = entry["Key"].removeprefix(self._prefix)
+                    yield name, FileStat(entry["Size"], entry.get("ETag", ""))
 
     def delete(self, name: str) -> None:
         with suppress(NotFoundError), self._explained(name):
-            self._client().delete_object(Bucket=self._bucket, Key=self._prefix + name)
+            self._client().delete_object(Key=self._prefix + name, **self._settings.for_others)
 
     def _get(self, name: str, start: int, length: int | None) -> Any:
         """The reply to a GET, or None where the range starts past the end."""
-        request: dict[str, Any] = {"Bucket": self._bucket, "Key": self._prefix + name}
+        request: dict[str, Any] = {**self._settings.for_reads, "Key": self._prefix + name}
         if start or length is not None:
             request["Range"] = f"bytes={start}-{'' if length is None else start + length - 1}"
         try:
@@ -119,29 +143,29 @@ class S3Store(Store):
 
     def _client(self) -> "S3Client":
         try:
-            return shared_client(self._endpoint, self._timeout)
+            return self._settings.client()
         except ValueError as error:
             raise StoreError(
                 f"{self.url}: boto3 rejects its settings ({error}). An endpoint, in "
                 "S3_ENDPOINT_URL, looks like https://host:port."
             ) from error
 
-    @contextmanager
-    def _explained(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except StoreError:
-            raise
-        except Exception as error:
-            explained = explain(error, self.url_of(name), self._server, self._timeout)
-            if explained is None:
-                raise
-            if isinstance(explained, ExpiredCredentialsError):
-                forget_clients()
-            raise explained from error
+    def _explained(self, name: str) -> AbstractContextManager[None]:
+        return self._secrets.guard(lambda error: self._explain(name, error))
+
+    def _explain(self, name: str, error: Exception) -> StoreError:
+        url = self.url_of(name)
+        explained = explain(error, url, self._server, self._timeout) or StoreError(
+            f"{url}: the request failed ({type(error).__name__}: {error})."
+        )
+        if isinstance(explained, ExpiredCredentialsError):
+            self._settings.forget_client()
+        if url.startswith("gs:"):
+            explained.args = (f"{explained} For gs://, the keys are GCS_KEY and GCS_SECRET.",)
+        reply = getattr(error, "response", None) or {}
+        vars(explained)["status"] = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return explained
 
 
-def _status(error: StoreError) -> int | None:
-    reply = getattr(error.__cause__, "response", None) or {}
-    status: int | None = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return status
+def _status(error: StoreError) -> object:
+    return vars(error).get("status")

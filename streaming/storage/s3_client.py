@@ -1,61 +1,112 @@
-"""boto3 clients, shared within a process and never across a fork."""
+"""`storage_options` in s3fs's spellings, and the boto3 client that they describe."""
 
 import os
-import threading
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from streaming.storage import connections
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _POOL_SIZE = 64
-
-_lock = threading.RLock()
-_clients: dict[object, "S3Client"] = {}
-_inherited: list["S3Client"] = []
-
-
-def shared_client(endpoint: str | None, timeout: float) -> "S3Client":
-    """This process's client for these settings and the present AWS_* variables."""
-    variables = frozenset(
-        (name, os.environ.get(name)) for name in os.environ if name.startswith("AWS_")
-    )
-    settings = (endpoint, timeout, variables)
-    with _lock:
-        if settings not in _clients:
-            _clients[settings] = _new_client(endpoint, timeout)
-        return _clients[settings]
-
-
-def forget_clients() -> None:
-    """Make the next request look its credentials up again."""
-    with _lock:
-        _clients.clear()
-
-
-def _new_client(endpoint: str | None, timeout: float) -> "S3Client":
-    import boto3
-    from botocore.config import Config
-
-    config = Config(
-        connect_timeout=timeout,
-        read_timeout=timeout,
-        retries={"total_max_attempts": 1, "mode": "standard"},
-        max_pool_connections=_POOL_SIZE,
-    )
-    return boto3.Session().client("s3", endpoint_url=endpoint, config=config)
-
-
-def _start_afresh() -> None:
-    global _lock
-    _lock = threading.RLock()
-    # Kept alive: a pool's finaliser takes a lock that one of the parent's threads may have held.
-    _inherited.extend(_clients.values())
-    _clients.clear()
-
-
-# A fork waits for a client being made, or the child would inherit a half-imported boto3.
-os.register_at_fork(
-    before=lambda: _lock.acquire(),
-    after_in_parent=lambda: _lock.release(),
-    after_in_child=_start_afresh,
+_CLIENT_NAMES = {
+    "key": "aws_access_key_id",
+    "secret": "aws_secret_access_key",
+    "token": "aws_session_token",
+    "endpoint_url": "endpoint_url",
+    "region": "region_name",
+    "use_ssl": "use_ssl",
+}
+_GROUPS = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
+_OPTIONS = (*_CLIENT_NAMES, "anon", "profile", "requester_pays", *_GROUPS)
+_EVERY_REQUEST = ("RequestPayer", "ExpectedBucketOwner")
+_READS = (*_EVERY_REQUEST, "SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
+_WRITES = (
+    *_READS,
+    "ACL",
+    "BucketKeyEnabled",
+    "CacheControl",
+    "ContentType",
+    "Metadata",
+    "SSEKMSEncryptionContext",
+    "SSEKMSKeyId",
+    "ServerSideEncryption",
+    "StorageClass",
+    "Tagging",
 )
+
+
+class S3Settings:
+    """Options win over variables. Raises ValueError for an unknown option."""
+
+    def __init__(self, bucket: str, options: Mapping[str, Any], timeout: float) -> None:
+        check_names("storage_options", options, _OPTIONS)
+        client, config, extra = (dict(options.get(group) or {}) for group in _GROUPS)
+        check_names("client_kwargs", client, (*_CLIENT_NAMES.values(), "verify"))
+        check_names("s3_additional_kwargs", extra, _WRITES)
+        if config:
+            from botocore.config import Config
+
+            check_names("config_kwargs", config, vars(Config)["OPTION_DEFAULTS"])
+        for flag in ("anon", "requester_pays", "use_ssl"):
+            if options.get(flag) not in (None, True, False):
+                raise ValueError(f"storage_options[{flag!r}] must be True or False.")
+        for name, spelling in _CLIENT_NAMES.items():
+            if options.get(name) is not None:
+                client[spelling] = options[name]
+        if bool(client.get("aws_access_key_id")) != bool(client.get("aws_secret_access_key")):
+            raise ValueError("storage_options needs both `key` and `secret`, or neither.")
+        self.endpoint = client.get("endpoint_url") or os.environ.get("S3_ENDPOINT_URL") or None
+        self.profile = options.get("profile")
+        self._anonymous = bool(options.get("anon"))
+        self._client = {**client, "endpoint_url": self.endpoint}
+        self._config = {
+            "connect_timeout": timeout,
+            "read_timeout": timeout,
+            "retries": {"total_max_attempts": 1, "mode": "standard"},
+            "max_pool_connections": _POOL_SIZE,
+            **config,
+        }
+
+        paying = os.environ.get("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "").split(",")
+        if options.get("requester_pays", bucket in map(str.strip, paying)):
+            extra["RequestPayer"] = "requester"
+        if acl := os.environ.get("S3_CANNED_ACL"):
+            extra.setdefault("ACL", acl)
+        self.for_writes: dict[str, Any] = {"Bucket": bucket, **extra}
+        self.for_reads, self.for_others = (
+            {name: value for name, value in self.for_writes.items() if name in ("Bucket", *names)}
+            for names in (_READS, _EVERY_REQUEST)
+        )
+
+    def client(self) -> "S3Client":
+        """This process's client for these settings and the present AWS_* variables."""
+        return connections.shared(self._key(), self._new_client)
+
+    def forget_client(self) -> None:
+        """Make the next request look its credentials up again."""
+        connections.forget(self._key())
+
+    def _key(self) -> object:
+        variables = frozenset(
+            (name, os.environ.get(name)) for name in list(os.environ) if name.startswith("AWS_")
+        )
+        return repr((self._client, self._config)), self.profile, self._anonymous, variables
+
+    def _new_client(self) -> "S3Client":
+        import boto3
+        from botocore import UNSIGNED
+        from botocore.config import Config
+
+        config: dict[str, Any] = dict(self._config)
+        if self._anonymous:
+            config["signature_version"] = UNSIGNED
+        session = boto3.Session(profile_name=self.profile)
+        client: S3Client = session.client("s3", config=Config(**config), **self._client)
+        return client
+
+
+def check_names(what: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"{what} has no option {unknown[0]!r} here. Use: {', '.join(known)}.")

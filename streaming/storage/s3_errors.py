@@ -27,7 +27,10 @@ _WRONG_REGION = {
 }
 _BAD_KEYS = {"InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch"}
 
-_SET_CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+_SET_CREDENTIALS = (
+    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE or storage_options; a public "
+    "bucket needs storage_options={'anon': True}."
+)
 
 
 class ExpiredCredentialsError(TransientError):
@@ -111,7 +114,8 @@ def _explain_reply(reply: Mapping[str, Any], url: str, endpoint: str) -> StoreEr
         return StoreError(f"{url} is archived ({said}). Restore it to a readable storage class.")
     if status in (401, 403):
         return StoreError(
-            f"{url}: access denied ({said}). Check the credentials and the bucket's policy. "
+            f"{url}: access denied ({said}). Check the credentials and the bucket's policy, and "
+            "whether the requester pays. "
             "Without s3:ListBucket, S3 also says this of a file that does not exist."
         )
     message = reply.get("Error", {}).get("Message", "")

@@ -25,7 +25,6 @@ class CannotListError(StoreError):
 
 class FileStat(NamedTuple):
     size: int
-    """In a `Download`, -1 if the server does not say. `Store.stat` always knows."""
     version: str
     """Changes when the file is rewritten: an ETag, or a modification time. Empty if unknown."""
 
@@ -35,6 +34,11 @@ class Download(NamedTuple):
     """Of the whole file, also when only a range was asked for."""
     read: Callable[[int], bytes]
     """Up to that many bytes, and b"" only at the true end: a cut body raises TransientError."""
+
+
+def check_name(name: str, url: str) -> None:
+    if name.startswith("/") or ".." in name.split("/") or "\0" in name:
+        raise StoreError(f"The name {name!r} does not lead to a file inside {url}.")
 
 
 class Store(ABC):

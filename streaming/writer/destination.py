@@ -4,9 +4,10 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from streaming.storage import LocalStore, NotFoundError, Store, StoreError, open_store
 from streaming.storage.retry import with_retries
@@ -25,8 +26,16 @@ _OWN_FILE = re.compile(
 class Destination:
     """The one or two places named by `out`. Raises FileExistsError if one holds files."""
 
-    def __init__(self, out: Out, *, keep_local: bool, exist_ok: bool, retries: int) -> None:
-        local, remote = _open(out)
+    def __init__(
+        self,
+        out: Out,
+        *,
+        keep_local: bool,
+        exist_ok: bool,
+        retries: int,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        local, remote = _open(out, options)
         self._retries = retries
         self._old_files = [
             (store, self._replaceable(store, exist_ok)) for store in (remote, local) if store
@@ -109,14 +118,14 @@ class Destination:
         return []
 
 
-def _open(out: Out) -> tuple[Store | None, Store | None]:
+def _open(out: Out, options: Mapping[str, Any] | None) -> tuple[Store | None, Store | None]:
     """The local folder and the remote store."""
     if isinstance(out, str | os.PathLike):
-        store = open_store(out)
+        store = open_store(out, options=options)
         return (store, None) if isinstance(store, LocalStore) else (None, store)
     if not isinstance(out, tuple | list) or len(out) != 2 or not any(out):
         raise ValueError("out must be a folder, a URL, or a pair (local folder, remote).")
-    local, remote = (open_store(location) if location else None for location in out)
+    local, remote = (open_store(part, options=options) if part else None for part in out)
     if local and not isinstance(local, LocalStore):
         raise ValueError(f"out is (local, remote), but its first part is the URL {local.url}.")
     return local, (None if local and remote and local.identity == remote.identity else remote)

@@ -45,6 +45,7 @@ class MDSWriter:
         max_workers: int | None = None,
         retry: int = 2,
         exist_ok: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
         **unknown: object,
     ) -> None:
         if unknown:
@@ -76,7 +77,11 @@ class MDSWriter:
         self._largest_sample = MAX_SHARD_BYTES - self._shard.size - 4
 
         self._destination = Destination(
-            out, keep_local=keep_local, exist_ok=exist_ok, retries=parse_count(retry, "retry")
+            out,
+            keep_local=keep_local,
+            exist_ok=exist_ok,
+            retries=parse_count(retry, "retry"),
+            options=storage_options,
         )
         self.local, self.remote = self._destination.local, self._destination.remote
         self.shards: list[Entry] = []

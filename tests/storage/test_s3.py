@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from streaming.storage import NotFoundError, StoreError, TransientError, open_store, s3_client
+from streaming.storage import NotFoundError, StoreError, TransientError, connections, open_store
 from streaming.storage.retry import with_retries
 
 
@@ -149,7 +149,7 @@ def test_stores_share_a_client_but_a_forked_child_makes_its_own(s3, s3_gets):
     held = threading.Event()
 
     def hold_the_lock():
-        with s3_client._lock:
+        with connections._lock:
             held.set()
             threading.Event().wait(0.2)
 

@@ -1,0 +1,21 @@
+"""HTTP statuses, sorted by whether a retry can help."""
+
+from streaming.storage.store import NotFoundError, StoreError, TransientError
+
+
+def explain_status(status: int, url: str, credentials: str) -> StoreError:
+    """`credentials` says where this store's credentials come from."""
+    if status in (404, 410):
+        return NotFoundError(f"{url} does not exist (HTTP {status}). Check the URL.")
+    if status in (408, 429) or (status >= 500 and status != 501):
+        return TransientError(f"{url}: the server is busy or failing (HTTP {status}).")
+    if status in (401, 403):
+        return StoreError(f"{url}: access denied (HTTP {status}). Check {credentials}.")
+    return StoreError(f"{url}: the server refused the request (HTTP {status}).")
+
+
+def silence(url: str, seconds: float) -> TransientError:
+    return TransientError(
+        f"{url}: the server was silent for {seconds:g} s. Check the network, or raise "
+        "download_timeout."
+    )
