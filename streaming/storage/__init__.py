@@ -84,7 +84,8 @@ def open_store(
         host, _, path = rest[1:].partition("/") if rest.startswith("/") else ("", "", rest)
         if host not in ("", "localhost"):
             raise ValueError(
-                f"file://{host.rpartition('@')[2]} names a host. Write file:///absolute/path, or a plain path."
+            host = host.rpartition("@")[2]
+            raise ValueError(f"{host} is a host. Write file:///absolute/path, or a plain path.")
             )
         return LocalStore("/" + unquote(path))
     return _open_remote(scheme, rest, timeout, _plain(options or {}))
