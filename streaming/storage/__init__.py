@@ -83,10 +83,8 @@ def open_store(
     if scheme == "file":
         host, _, path = rest[1:].partition("/") if rest.startswith("/") else ("", "", rest)
         if host not in ("", "localhost"):
-            raise ValueError(
             host = host.rpartition("@")[2]
             raise ValueError(f"{host} is a host. Write file:///absolute/path, or a plain path.")
-            )
         return LocalStore("/" + unquote(path))
     return _open_remote(scheme, rest, timeout, _plain(options or {}))
 
