@@ -53,6 +53,9 @@ class Downloader:
     def prepare(self, shard: int) -> None:
         os.close(self.open(shard))
 
+    def forget_failures(self) -> None:
+        self._failures.clear()
+
     def prefetch(
         self,
         shard: int,

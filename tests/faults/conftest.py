@@ -7,6 +7,8 @@ from tests.faults.server import FaultServer
 @pytest.fixture
 def fault_server(tmp_path, monkeypatch):
     """Serves the folder `root / "bucket"` as s3://bucket, with the environment set to reach it."""
+    # Each test has a new endpoint, whose client and connections would stay for good.
+    monkeypatch.setattr("streaming.storage.connections._shared", {})
     with FaultServer(tmp_path / "buckets") as server:
         monkeypatch.setenv("S3_ENDPOINT_URL", server.endpoint)
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)

@@ -127,9 +127,14 @@ def test_a_small_dev_shm(tmp_path, local, workers):
         assert in_child(job) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
+def limit_descriptors():
+    """To a little more than this process has inherited. Maps may take an eighth of it."""
+    limit = len(os.listdir("/proc/self/fd")) * 8 // 7 + 80
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    return limit
+
+
 def leave_descriptors(count):
-    """Under a limit of 128, with all others taken."""
-    resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     taken = []
     with pytest.raises(OSError, match="Too many"):
         while True:
@@ -143,7 +148,7 @@ def test_many_more_shards_than_descriptors(fault_server, local):
     write(fault_server.root / "data", 4000)
 
     def job():
-        leave_descriptors(48)
+        leave_descriptors(32 + limit_descriptors() // 8)
         return read("s3://data", local, shuffle=True)
 
     assert sorted(in_child(job), key=lambda sample: sample["id"]) == expected(4000)
@@ -153,6 +158,7 @@ def test_many_more_shards_than_descriptors(fault_server, local):
 def test_the_last_descriptors_work_or_name_the_limit(remote, tmp_path, no_backoff, cached):
     def job():
         read(remote, tmp_path / "warm")
+        limit_descriptors()
         outcomes = []
         for count in (*range(12), 40):
             taken = leave_descriptors(count)

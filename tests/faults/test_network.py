@@ -117,6 +117,15 @@ def test_a_failed_iterator_never_looks_finished(fault_server, remote, local):
             list(samples)
 
 
+def test_the_pass_after_an_outage_is_whole(fault_server, remote, local):
+    dataset = StreamingDataset(remote=remote, local=local, batch_size=10, download_retry=0)
+    fault_server.inject("500", times=None)
+    with pytest.raises(OSError, match="busy or failing"):
+        list(dataset)
+    fault_server.clear()
+    assert list(dataset) == expected(100)
+
+
 @pytest.mark.parametrize("url", ["s3://data/typo", "s3://typo"])
 def test_a_missing_index_leaves_nothing_behind(remote, local, url):
     with pytest.raises(FileNotFoundError, match=f"No dataset at {url}"):
