@@ -1,6 +1,7 @@
 """Keeping passwords, keys and tokens out of messages."""
 
 import base64
+import errno
 import logging
 import os
 import re
@@ -71,7 +72,7 @@ class Secrets:
             explained = error if isinstance(error, StoreError) else explain(error)
             explained.args = (self.mask(str(explained)),)
             try:
-                raise explained from None
+                raise explained from _lack_of_descriptors(error)
             finally:
                 explained.__context__ = None  # Error reporters follow even a suppressed one.
         finally:
@@ -79,6 +80,15 @@ class Secrets:
 
 
 _guarded: ContextVar[Secrets | None] = ContextVar("secrets", default=None)
+
+
+def _lack_of_descriptors(error: BaseException | None) -> OSError | None:
+    """The one cause that callers look for, stripped of all but its number."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            return OSError(error.errno, os.strerror(error.errno))
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _mask_record(record: logging.LogRecord) -> bool:

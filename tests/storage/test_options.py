@@ -90,3 +90,24 @@ def test_a_missing_extra_is_named(monkeypatch):
         open_store("oci://bucket@space/x")
     with pytest.raises(ValueError, match="s3://"):
         open_store("alipan:///x")
+
+
+def test_any_fsspec_protocol_works_and_has_a_deadline(monkeypatch, tmp_path):
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    url = f"memory://{tmp_path.name}"
+    open_store(url).upload("a/f", b"x")
+    assert dict(open_store(url).files()) == {"a/f": open_store(url).stat("a/f")}
+    over = threading.Event()
+    monkeypatch.setattr(MemoryFileSystem, "info", lambda *args: over.wait(30))
+    with pytest.raises(TransientError, match="silent"):
+        open_store(url, timeout=0.1).stat("a/f")
+    over.set()
+
+
+def test_two_endpoints_are_two_stores(s3, serve):
+    other = open_store("s3://data", options=serve("minio"))
+    other.upload("only-here", b"x")
+    assert other.identity != open_store("s3://data").identity
+    with pytest.raises(FileNotFoundError):
+        open_store("s3://data").stat("only-here")
