@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from importlib import import_module, metadata
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any
 
 from benchmarks.contenders import CONTENDERS, Settings
 from benchmarks.workloads import WORKLOADS, Workload, as_bytes
+
+_LONG_EPOCH_SECONDS = 2  # Long enough for one timing to be trusted.
 
 
 class WrongSamplesError(Exception):
@@ -79,11 +81,7 @@ class Runner:
             )
 
         candidates = self._module.candidates(self._workload)
-        best, best_seconds = candidates[0], math.inf
-        for settings in candidates if tune and len(candidates) > 1 else []:
-            seconds = self._trial(open_loader(settings), give_up=1.5 * best_seconds + 1)
-            if seconds < best_seconds:
-                best, best_seconds = settings, seconds
+        best = self._fastest(candidates, open_loader) if tune else candidates[0]
         self._loader = open_loader(best)
         check_contents(self._loader, self._workload)
         return best
@@ -98,12 +96,24 @@ class Runner:
     def release(self) -> None:
         del self._loader
 
-    def _trial(self, loader: Iterable[Any], give_up: float) -> float:
-        """The best of up to five epochs: the first is cold, and a short one is noisy."""
-        epochs: list[float] = []
-        while len(epochs) < 5 and sum(epochs) < 3:
-            epochs.append(time_epoch(loader, self._workload, give_up))
-        return min(epochs)
+    def _fastest(self, candidates: list[Settings], open_loader: Callable[..., Any]) -> Settings:
+        """Two epochs each, the first being cold. The best few then race in turns."""
+        if len(candidates) == 1:
+            return candidates[0]
+        heats: dict[int, float] = {}
+        for number, settings in enumerate(candidates):
+            loader, give_up = open_loader(settings), 2 * min(heats.values(), default=math.inf)
+            heats[number] = min(time_epoch(loader, self._workload, give_up) for _ in range(2))
+            del loader
+        close = [n for n in sorted(heats, key=heats.get) if heats[n] < 1.5 * min(heats.values())]
+        if len(close) == 1 or heats[close[0]] > _LONG_EPOCH_SECONDS:
+            return candidates[close[0]]
+        finalists = {n: open_loader(candidates[n]) for n in close[:4]}
+        races = [
+            {n: time_epoch(loader, self._workload) for n, loader in finalists.items()}
+            for _ in range(4)
+        ]
+        return candidates[min(finalists, key=lambda n: sum(race[n] for race in races[1:]))]
 
 
 def serve(name: str) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from streaming.dataset.planner import Pass
@@ -20,7 +22,7 @@ class Workers:
         self._loader = DataLoader(
             self._batches,
             batch_size=None,
-            collate_fn=_as_it_is,
+            collate_fn=_in_shared_memory,
             worker_init_fn=partial(_start_worker, outer.worker_init_fn),
             num_workers=outer.num_workers,
             pin_memory=outer.pin_memory,
@@ -53,5 +55,16 @@ def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None
         users_init(worker)
 
 
-def _as_it_is(batch: Any) -> Any:
+def _in_shared_memory(batch: Any) -> Any:
+    """Left to the queue's thread, a failure here would drop the batch, and the loop would hang."""
+    if get_worker_info():
+        try:
+            for value in tree_leaves(batch):
+                if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                    value.share_memory_()
+        except RuntimeError as error:
+            raise OSError(
+                "A worker cannot hand over its batch. Enlarge /dev/shm (docker run --shm-size), "
+                f"raise the limit on open files (ulimit -n), or set num_workers=0. Cause: {error}"
+            ) from error
     return batch

@@ -106,7 +106,7 @@ def test_a_default_cache_that_others_can_write_is_refused(public):
         read(write(public / "remote", 10), None)
 
 
-@pytest.mark.parametrize("workers", [0])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_a_small_dev_shm(tmp_path, local, workers):
     with MDSWriter(columns={"x": "ndarray:uint8:262144"}, out=tmp_path / "remote") as writer:
         for number in range(8):
