@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -171,5 +172,7 @@ def _file_stat(info: Mapping[str, Any]) -> FileStat:
     size = int(info["size"])
     # Azure quotes an ETag in one reply and not in another.
     tag = next((str(info[key]).strip('"') for key in _TAGS if info.get(key)), "")
-    changed = next((f"{info[key]}-{size}" for key in _TIMES if info.get(key)), "")
-    return FileStat(size, tag or changed)
+    changed = next((info[key] for key in _TIMES if info.get(key)), None)
+    if isinstance(changed, datetime):  # A listing may give the same time as a number.
+        changed = changed.timestamp()
+    return FileStat(size, tag or (f"{changed}-{size}" if changed else ""))
