@@ -61,7 +61,7 @@ def _in_shared_memory(batch: Any) -> Any:
         try:
             for value in tree_leaves(batch):
                 if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                    value.share_memory_()
+                    value.share_memory_()  # type: ignore[no-untyped-call]
         except RuntimeError as error:
             raise OSError(
                 "A worker cannot hand over its batch. Enlarge /dev/shm (docker run --shm-size), "
