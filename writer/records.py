@@ -21,10 +21,12 @@ class Record(NamedTuple):
     size: int
     """Characters of input."""
     values: dict[str, Any]
+    unit: str = "line"
+    """What `line` counts: "line", "row", "sample" and so on."""
 
 
-def bad_record(file: str, line: int, problem: str) -> RecordError:
-    return RecordError(f"{file}, line {line}: {problem}")
+def bad_record(file: str, line: int, problem: str, unit: str = "line") -> RecordError:
+    return RecordError(f"{file}, {unit} {line}: {problem}")
 
 
 def printable(text: str) -> str:
