@@ -8,6 +8,7 @@ import typer
 
 from streaming import __version__
 
+from . import commands
 from .conversion import convert
 from .records import printable
 from .schema import parse_columns
@@ -107,6 +108,9 @@ def _convert(
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+commands.register(app)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""The names that mosaicml-streaming keeps under `streaming.base`."""
