@@ -1,0 +1,7 @@
+"""Inputs of every format, as pieces that processes can read apart."""
+
+from .discovery import find_pieces
+from .options import FORMATS, ReadOptions
+from .piece import Piece
+
+__all__ = ["FORMATS", "Piece", "ReadOptions", "find_pieces"]

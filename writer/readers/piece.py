@@ -1,0 +1,34 @@
+"""A part of the input that one process can read by itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from ..records import Record, RecordError
+
+
+class Piece(ABC):
+    """Pickles, and may be read more than once."""
+
+    name: str
+    """For messages. Holds no secret."""
+
+    size: int
+    """Bytes of work."""
+
+    identity: str
+    """Changes when the input does."""
+
+    def columns(self) -> dict[str, str]:
+        """The encodings that the format declares. The rest are inferred from the first records."""
+        return {}
+
+    def encoded(self) -> frozenset[str]:
+        """The columns whose values are bytes already in their declared encoding, to be copied."""
+        return frozenset()
+
+    @abstractmethod
+    def records(self) -> Iterator[Record | RecordError]:
+        """Every record in order, with an error in the place of each bad one.
+
+        Raises ConvertError where the rest cannot be read.
+        """
