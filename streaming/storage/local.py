@@ -1,6 +1,7 @@
 """A folder on a local or network file system."""
 
 import errno
+import fcntl
 import os
 import shutil
 import stat
@@ -74,6 +75,23 @@ class LocalStore(Store):
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+
+    def swap(self, name: str, data: bytes, version: str | None) -> bool:
+        lock = self._path(f".{name}.lock")
+        with self._explained(name):
+            self.root.mkdir(parents=True, exist_ok=True)
+            with lock.open("ab") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    held = os.path.samestat(os.fstat(file.fileno()), lock.stat())
+                except (BlockingIOError, FileNotFoundError):
+                    held = False
+                if not held:
+                    raise TransientError(f"Another writer is replacing {self.url_of(name)}.")
+                try:
+                    return super().swap(name, data, version)
+                finally:
+                    lock.unlink()
 
     def files(self) -> Iterator[tuple[str, FileStat]]:
         def refuse(error: OSError) -> None:

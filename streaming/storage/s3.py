@@ -12,12 +12,20 @@ from streaming.storage.pace import PacedReader
 from streaming.storage.redaction import Secrets, redact
 from streaming.storage.s3_client import S3Settings
 from streaming.storage.s3_errors import ExpiredCredentialsError, explain
-from streaming.storage.store import Download, FileStat, NotFoundError, Store, StoreError
+from streaming.storage.store import (
+    Download,
+    FileStat,
+    NotFoundError,
+    Store,
+    StoreError,
+    TransientError,
+)
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _BAD_REQUEST, _RANGE_PAST_END = 400, 416
+_CONFLICT, _PRECONDITION_FAILED = 409, 412
 
 
 class S3Store(Store):
@@ -109,6 +117,23 @@ class S3Store(Store):
             self._client().put_object(
                 Key=self._prefix + name, Body=body, **self._settings.for_writes
             )
+
+    def swap(self, name: str, data: bytes, version: str | None) -> bool:
+        condition: Any = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
+        with self._explained(name):
+            client = self._client()
+            try:
+                client.put_object(
+                    Key=self._prefix + name, Body=data, **self._settings.for_writes, **condition
+                )
+            except client.exceptions.ClientError as error:
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if status == _CONFLICT:
+                    raise TransientError(f"{self.url_of(name)} is being written.") from None
+                if status != _PRECONDITION_FAILED:
+                    raise
+                return False
+        return True
 
     def files(self) -> Iterator[tuple[str, FileStat]]:
         with self._explained(""):

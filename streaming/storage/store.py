@@ -71,6 +71,19 @@ class Store(ABC):
     def upload(self, name: str, source: Path | bytes) -> None:
         """Write a file, which appears whole or not at all."""
 
+    def swap(self, name: str, data: bytes, version: str | None) -> bool:
+        """Write a file only if it still has that version, or for None, does not exist.
+
+        This default looks and then writes. Folders and S3 do both in one step.
+        """
+        try:
+            found = self.stat(name).version
+        except NotFoundError:
+            found = None
+        if found == version:
+            self.upload(name, data)
+        return found == version
+
     @abstractmethod
     def files(self) -> Iterator[tuple[str, FileStat]]:
         """Every file at any depth. Nothing, if the folder does not exist.

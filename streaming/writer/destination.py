@@ -3,7 +3,6 @@
 import os
 import re
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from streaming.storage import LocalStore, NotFoundError, Store, StoreError, open_store
 from streaming.storage.retry import with_retries
+from streaming.writer.index_file import Entry, IndexFile
 
 Location = str | os.PathLike[str]
 Out = Location | Sequence[Location | None]
@@ -18,7 +18,7 @@ Out = Location | Sequence[Location | None]
 _INDEX = "index.json"
 _OWN_FILE = re.compile(
     r"index\.json"
-    r"|shard\.\d{5,}\.(mds|json|csv|tsv|xsv)(\.meta)?(\.(br|bz2|gz|snappy|zstd))?"
+    r"|shard\.\d{5,}(\.[0-9a-f]+)*\.(mds|json|csv|tsv|xsv)(\.meta)?(\.(br|bz2|gz|snappy|zstd))?"
     r"|\.[0-9a-f]{32}\.partial"
 )
 
@@ -52,6 +52,9 @@ class Destination:
                 store.root.mkdir(parents=True, exist_ok=True)
         self._written: list[tuple[Store, str]] = []
 
+    def shard_name(self, number: int) -> str:
+        return f"shard.{number:05}.mds"
+
     def remove_old_dataset(self) -> None:
         self._delete((store, name) for store, names in self._old_files for name in names)
         self._old_files = []
@@ -69,21 +72,27 @@ class Destination:
                 self._upload(store, name, b"".join(pieces), sleep)
             self._written.append((store, name))
 
-    def publish(self, index: bytes, shard_sizes: dict[str, int]) -> None:
+    def publish(self, entries: Sequence[Entry], metadata: Mapping[str, Any] | None) -> None:
         """Write the index, once every shard is seen to be in place."""
         for store in self._stores:
-            found = self._sizes(store)
-            if _INDEX in found:
+            if with_retries(partial(_exists, store, _INDEX), self._retries):
                 raise _second_writer(store.url_of(_INDEX))
-            for name, size in shard_sizes.items():
-                if found.get(name) != size:
-                    raise StoreError(
-                        f"{store.url_of(name)} was removed or changed after it was written. "
-                        "Write the dataset again, to a place that nothing else uses."
-                    )
+            self._check_shards(store, entries)
         for store in self._stores:
             self._written.append((store, _INDEX))  # an interrupted upload may still land
-            self._upload(store, _INDEX, index, time.sleep)
+            IndexFile(store, append=False, retries=self._retries).publish(entries, metadata)
+
+    def abandon(self) -> None:
+        """The shards stay, with no index: `mds reindex` can still save them."""
+
+    def _check_shards(self, store: Store, entries: Sequence[Entry]) -> None:
+        found = self._sizes(store)
+        for file in (entry["zip_data"] or entry["raw_data"] for entry in entries):
+            if found.get(file["basename"]) != file["bytes"]:
+                raise StoreError(
+                    f"{store.url_of(file['basename'])} was removed or changed after it was "
+                    "written. Write the dataset again, to a place that nothing else uses."
+                )
 
     def _upload(self, store: Store, name: str, data: bytes, sleep: Callable[[float], None]) -> None:
         with_retries(lambda: store.upload(name, data), self._retries, sleep=sleep)

@@ -14,8 +14,10 @@ from streaming.format.hashes import new_hash
 from streaming.format.sample_encoder import MAX_SHARD_BYTES, SampleEncoder, SampleError
 from streaming.format.shard_builder import ShardBuilder
 from streaming.format.sizes import format_bytes, parse_bytes, parse_count
+from streaming.writer.appending import Appendix
 from streaming.writer.destination import Destination, Out
-from streaming.writer.pipeline import Entry, Pipeline
+from streaming.writer.index_file import Entry
+from streaming.writer.pipeline import Pipeline
 
 # BUSY outlasts a step only when that step was interrupted, so half a step is never published.
 _OPEN, _BUSY, _FINISHED, _FAILED = range(4)
@@ -27,6 +29,8 @@ class MDSWriter:
     index.json appears last, when `finish` is called or a `with` block ends without an exception.
     Memory holds up to `max_workers` + 1 shards. Raises ValueError for a bad option, and
     FileExistsError if `out` holds files, unless `exist_ok` allows replacing the dataset there.
+    With `append`, the samples follow those in `out`. Of two appends at once, the later to finish
+    raises FileExistsError and adds nothing.
     """
 
     format = "mds"
@@ -45,6 +49,7 @@ class MDSWriter:
         max_workers: int | None = None,
         retry: int = 2,
         exist_ok: bool = False,
+        append: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         **unknown: object,
     ) -> None:
@@ -76,8 +81,9 @@ class MDSWriter:
         self._shard = ShardBuilder(self._config_json)
         self._largest_sample = MAX_SHARD_BYTES - self._shard.size - 4
 
-        self._destination = Destination(
+        self._destination = self._open(
             out,
+            append,
             keep_local=keep_local,
             exist_ok=exist_ok,
             retries=parse_count(retry, "retry"),
@@ -88,7 +94,7 @@ class MDSWriter:
         """The index entries of the shards stored so far; all of them after `finish`."""
         self._pipeline = Pipeline(self._destination, codec, algorithms, workers)
         self._progress_bar = progress_bar
-        self._index_extras: Entry = {}
+        self._metadata: Entry | None = None
         self._calls = 0
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -143,11 +149,7 @@ class MDSWriter:
                 self._prepare_to_store()
                 self._collect(self._pipeline.drain())
                 self._pipeline.stop()
-                files = (entry["zip_data"] or entry["raw_data"] for entry in self.shards)
-                self._destination.publish(
-                    _to_json({"shards": self.shards, "version": 2, **self._index_extras}),
-                    {file["basename"]: file["bytes"] for file in files},
-                )
+                self._destination.publish(self.shards, self._metadata)
                 self._state = _FINISHED
             except BaseException as error:
                 self._abort(error)
@@ -172,13 +174,19 @@ class MDSWriter:
 
     def _set_metadata(self, metadata: Mapping[str, Any]) -> None:
         """Have index.json carry this under its top-level key "mds_streaming"."""
-        self._index_extras = {"mds_streaming": json.loads(_to_json(metadata))}
+        self._metadata = json.loads(_to_json(metadata))
 
     def _discard(self) -> None:
         """Give up and delete the shards written so far. Does nothing after `finish` succeeded."""
         if self._state != _FINISHED:
             self._abort(RuntimeError("it was discarded"))
             self._destination.remove_written_files()
+
+    def _open(self, out: Out, append: bool, **options: Any) -> Destination:
+        if not append:
+            return Destination(out, **options)
+        columns = dict(zip(self._encoder.names, self._encoder.spellings, strict=True))
+        return Appendix(out, columns, **options)
 
     def _cut(self) -> None:
         self._prepare_to_store()
@@ -204,11 +212,13 @@ class MDSWriter:
 
     def _abort(self, error: BaseException) -> None:
         with self._lock:
-            if self._state in (_OPEN, _BUSY):
+            if unfinished := self._state in (_OPEN, _BUSY):
                 self._state, self._failure = _FAILED, error
                 self._shard = ShardBuilder(self._config_json)
             if self._pid == os.getpid():
                 self._pipeline.stop()
+                if unfinished:
+                    self._destination.abandon()
 
     def _closed(self) -> RuntimeError:
         if self._state == _FINISHED:

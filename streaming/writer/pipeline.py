@@ -4,14 +4,12 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import Any
 
 from streaming.format.compression import Codec
 from streaming.format.hashes import new_hash
 from streaming.format.shard_builder import ShardBuilder
 from streaming.writer.destination import Destination
-
-Entry = dict[str, Any]
+from streaming.writer.index_file import Entry
 
 
 class Pipeline:
@@ -34,7 +32,7 @@ class Pipeline:
             yield self._next_entry()
 
     def submit(self, shard: ShardBuilder) -> None:
-        name = f"shard.{self._submitted:05}.mds"
+        name = self._destination.shard_name(self._submitted)
         self._submitted += 1
         self._running.append(self._pool.submit(self._store, name, shard))
 

@@ -1,0 +1,53 @@
+"""Adding shards to a dataset that others may be reading, or adding to."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from streaming.storage import Store, StoreError
+from streaming.writer.destination import Destination, Out
+from streaming.writer.index_file import ConcurrentAppendError, Entry, IndexFile
+
+_OF_AN_APPEND = re.compile(r"shard\..*\.[0-9a-f]{12}\..*|\..*")
+
+
+class Appendix(Destination):
+    """Never changes a shard. Where there is no dataset yet, it starts one."""
+
+    def __init__(self, out: Out, columns: Mapping[str, str], **options: Any) -> None:
+        if options["exist_ok"]:
+            raise ValueError("exist_ok=True replaces a dataset and append=True keeps it. Pick one.")
+        super().__init__(out, **options)
+        if len(self._stores) > 1:
+            raise ValueError("An append cannot keep a whole local copy. Leave keep_local out.")
+        (store,) = self._stores
+        self._index = IndexFile(store, append=True, retries=self._retries)
+        self._index.check_columns(columns)
+        if self._index.version is None:
+            others = (name for name, _ in store.files() if not _OF_AN_APPEND.fullmatch(name))
+            if name := next(others, None):
+                raise FileExistsError(
+                    f"{store.url} holds {name!r}, but no index.json to append to. Check the path, "
+                    "or rebuild the index with `mds reindex`."
+                )
+
+    def shard_name(self, number: int) -> str:
+        return f"shard.{len(self._index.shards) + number:05}{self._index.tag}.mds"
+
+    def publish(self, entries: Sequence[Entry], metadata: Mapping[str, Any] | None) -> None:
+        self._check_shards(self._stores[0], entries)
+        # From here on the index may name them, even if the request seems to fail.
+        written, self._written = self._written, []
+        try:
+            self._index.publish(entries, metadata)
+        except ConcurrentAppendError:
+            self._written = written
+            raise
+
+    def abandon(self) -> None:
+        with suppress(StoreError):  # The failure that led here is the one to report.
+            self.remove_written_files()
+
+    def _replaceable(self, store: Store, exist_ok: bool) -> list[str]:
+        return []

@@ -1,0 +1,77 @@
+"""Publishing a dataset's index.json: a new one, or one that has grown."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from streaming.format.index import INDEX_NAME
+from streaming.format.index_parser import check_index_size, parse_index
+from streaming.storage import NotFoundError, Store
+from streaming.storage.retry import with_retries
+
+Entry = dict[str, Any]
+METADATA_KEY = "mds_streaming"
+
+
+class ConcurrentAppendError(FileExistsError):
+    """Another writer changed the dataset first. None of this one's samples were added."""
+
+
+class IndexFile:
+    """With `append`, remembers the index as it is now, and later replaces exactly that one."""
+
+    def __init__(self, store: Store, append: bool, retries: int = 2) -> None:
+        self._store, self._retries, self._append = store, retries, append
+        self.version, self._document = self._read() if append else (None, {})
+        self.shards: list[Entry] = self._document.get("shards", [])
+        self.tag = f".{secrets.token_hex(6)}" if append else ""
+        """Part of each new shard's name, so that rival appends never write the same file."""
+
+    def check_columns(self, columns: Mapping[str, str]) -> None:
+        """Raises ValueError unless these are the dataset's columns."""
+        if not self.shards:
+            return
+        last = self.shards[-1]
+        stored = dict(zip(last["column_names"], last["column_encodings"], strict=True))
+        if stored != dict(columns):
+            raise ValueError(
+                f"{self._store.url} has the columns {stored}, and an append needs the same, not "
+                f"{dict(columns)}. Use those, or write a dataset of its own."
+            )
+
+    def publish(self, entries: Sequence[Entry], metadata: Mapping[str, Any] | None = None) -> None:
+        """Raises ConcurrentAppendError if an append finds that another came first."""
+        document = {**self._document, "shards": [*self.shards, *entries], "version": 2}
+        if metadata is not None:
+            document[METADATA_KEY] = metadata
+        data = json.dumps(document, sort_keys=True).encode()
+        check_index_size(len(data), self._store.url_of(INDEX_NAME))
+        if not self._append:
+            with_retries(lambda: self._store.upload(INDEX_NAME, data), self._retries)
+            return
+        if self.version is not None and not entries:
+            return
+        if with_retries(lambda: self._store.swap(INDEX_NAME, data, self.version), self._retries):
+            return
+        # An attempt whose reply was lost may have been the one that came first.
+        if self._read()[1].get("shards", [])[: len(document["shards"])] != document["shards"]:
+            raise ConcurrentAppendError(
+                f"Another writer changed {self._store.url} first, so nothing of this append was "
+                "added. Run it again."
+            )
+
+    def _read(self) -> tuple[str | None, dict[str, Any]]:
+        url = self._store.url_of(INDEX_NAME)
+
+        def attempt() -> tuple[str, bytes]:
+            with self._store.open(INDEX_NAME) as download:
+                check_index_size(download.stat.size, url)
+                return download.stat.version, b"".join(iter(lambda: download.read(1 << 20), b""))
+
+        try:
+            version, text = with_retries(attempt, self._retries)
+        except NotFoundError:
+            return None, {}
+        parse_index(text, url)
+        return version, json.loads(text)

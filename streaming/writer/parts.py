@@ -1,0 +1,43 @@
+"""One of many writers that fill one folder, for an index that somebody else publishes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from streaming.writer.destination import Destination, Out
+from streaming.writer.index_file import Entry
+from streaming.writer.mds_writer import MDSWriter
+
+
+class PartWriter(MDSWriter):
+    """Writes shards called `names.format(0)` and so on, and replaces any of those names.
+
+    So a part can be written again after a failure. After `finish`, `shards` has its entries.
+    """
+
+    def __init__(self, *, names: str, **options: Any) -> None:
+        self._names = names
+        super().__init__(**options)
+
+    def _open(self, out: Out, append: bool, **options: Any) -> Destination:
+        return _Part(out, self._names, **options)
+
+
+class _Part(Destination):
+    def __init__(self, out: Out, names: str, **options: Any) -> None:
+        super().__init__(out, **options)
+        self._names = names
+
+    def shard_name(self, number: int) -> str:
+        return self._names.format(number)
+
+    def put_shard(self, name: str, pieces: Sequence[bytes], sleep: Callable[[float], None]) -> None:
+        data = b"".join(pieces)
+        for store in self._stores:
+            self._upload(store, name, data, sleep)
+            self._written.append((store, name))
+
+    def publish(self, entries: Sequence[Entry], metadata: Any) -> None:
+        """The index is not this writer's."""
+
+    def _replaceable(self, store: Any, exist_ok: bool) -> list[str]:
+        return []

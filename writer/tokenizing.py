@@ -1,0 +1,163 @@
+"""Turning a text column into token ids, and packing them into rows of one length."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streaming._extras import require
+
+from .records import ConvertError, Record, RecordError, bad_record
+
+_BATCH_CHARACTERS = 2 << 20  # The library needs about 50 bytes a character while it works.
+
+
+def load_tokenizer(name_or_path: str) -> Any:
+    """From a tokenizer.json, a folder that holds one, or a model's name on the Hugging Face Hub."""
+    tokenizers = require("tokenizers", extra="tokenizer", purpose="Tokenizing")
+    path = name_or_path if os.path.isfile(name_or_path) else _file(name_or_path, "tokenizer.json")
+    if path is None:
+        raise ConvertError(
+            f"{name_or_path} has no tokenizer.json. Save one with transformers' "
+            "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER), and pass that folder."
+        )
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(path)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ConvertError(f"{path} is not a tokenizer.json: {error}") from None
+    # A saved tokenizer may carry these, and would then cut documents without a word.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+class Tokenizing:
+    """Packed, documents get the end token and no other special one. Else, the tokenizer's own."""
+
+    def __init__(
+        self,
+        tokenizer: str,
+        text_column: str = "text",
+        pack: int | None = None,
+        eos_token: str | None = None,
+    ) -> None:
+        if pack is not None and pack < 1:
+            raise ConvertError(f"--pack is the length of a row, so 1 or more, not {pack}.")
+        if eos_token is not None and pack is None:
+            raise ConvertError("--eos-token goes between packed documents, so it needs --pack.")
+        name = os.fspath(tokenizer)
+        self._tokenizer, self._column, self._pack = load_tokenizer(name), text_column, pack
+        self._end = _end_token(self._tokenizer, name, eos_token) if pack else None
+        digest = hashlib.sha256(self._tokenizer.to_str().encode()).hexdigest()[:16]
+        self.identity = json.dumps([digest, text_column, pack, self._end])
+
+    def apply(
+        self, records: Iterable[Record], reject: Callable[[RecordError], None], batch_size: int
+    ) -> Generator[Record, None, int]:
+        """Returns the number of tokens at the end that did not fill a row."""
+        pending: list[int] = []
+        for batch in self._batches(records, reject, batch_size):
+            texts = [record.values[self._column] for record in batch]
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=not self._pack)
+            for record, encoding in zip(batch, encodings, strict=True):
+                if not self._pack:
+                    others = {k: v for k, v in record.values.items() if k != self._column}
+                    yield record._replace(values=others | {"input_ids": _array(encoding.ids)})
+                    continue
+                pending += encoding.ids
+                pending.append(self._end or 0)
+                whole = len(pending) - len(pending) % self._pack
+                for start in range(0, whole, self._pack):
+                    row = _array(pending[start : start + self._pack])
+                    yield record._replace(size=row.nbytes, values={"input_ids": row})
+                del pending[:whole]
+        return len(pending)
+
+    def _batches(
+        self, records: Iterable[Record], reject: Callable[[RecordError], None], size: int
+    ) -> Iterator[list[Record]]:
+        batch, characters = [], 0
+        for record in records:
+            text = record.values.get(self._column)
+            if not isinstance(text, str) or (not self._pack and "input_ids" in record.values):
+                reject(bad_record(record.file, record.line, self._problem(record.values)))
+                continue
+            batch.append(record)
+            characters += len(text)
+            if len(batch) >= size or characters >= _BATCH_CHARACTERS:
+                yield batch
+                batch, characters = [], 0
+        if batch:
+            yield batch
+
+    def _problem(self, values: dict[str, Any]) -> str:
+        if self._column not in values:
+            return (
+                f"there is no column {self._column!r} to tokenize, only {list(values)[:10]}. "
+                "Name the text with --text-column."
+            )
+        if isinstance(values[self._column], str):
+            return "it has a column 'input_ids' already. Rename it, or leave --tokenizer out."
+        found = "null" if values[self._column] is None else type(values[self._column]).__name__
+        return f"column {self._column!r} is {found}, not text. Mend it, or pass --on-error skip."
+
+
+def _array(ids: list[int]) -> Any:
+    try:
+        return np.fromiter(ids, np.int32, len(ids))
+    except OverflowError:
+        return np.array(ids, np.int64)
+
+
+def _end_token(tokenizer: Any, name: str, given: str | None) -> int:
+    token = given if given is not None else _setting(name, "tokenizer_config.json", "eos_token")
+    if isinstance(token, dict):
+        token = token.get("content")
+    if isinstance(token, str):
+        if (number := tokenizer.token_to_id(token)) is None:
+            raise ConvertError(f"The end token {token!r} is not in {name}. Pass --eos-token.")
+        return int(number)
+    number = _setting(name, "config.json", "eos_token_id")
+    if isinstance(number, list) and len(number) == 1:
+        (number,) = number
+    if type(number) is not int or not 0 <= number < 2**32 or not tokenizer.id_to_token(number):
+        raise ConvertError(
+            f"--pack needs an end token, and neither tokenizer_config.json nor config.json of "
+            f"{name} names exactly one. Pass --eos-token."
+        )
+    return number
+
+
+def _setting(name: str, file: str, key: str) -> Any:
+    if (path := _file(name, file)) is None:
+        return None
+    try:
+        return json.loads(Path(path).read_bytes()).get(key)
+    except (ValueError, AttributeError) as error:
+        raise ConvertError(f"{path} is no JSON object ({error}). Pass --eos-token.") from None
+
+
+def _file(name: str, file: str) -> str | None:
+    """One of the model's files, or None if it has no such file."""
+    if os.path.exists(name):
+        path = os.path.join(name if os.path.isdir(name) else os.path.dirname(name), file)
+        return path if os.path.isfile(path) else None
+    if name.startswith((".", "/", "~")) or name.endswith(".json"):
+        raise ConvertError(f"The tokenizer {name} does not exist. Check the path.")
+    hub = require("huggingface_hub", extra="tokenizer", purpose="A tokenizer from the Hub")
+    try:
+        return str(hub.hf_hub_download(name, file))
+    except Exception as error:
+        errors = require("huggingface_hub.errors", extra="tokenizer", purpose="The Hub")
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
+            error, errors.LocalEntryNotFoundError
+        ):
+            return None
+        raise ConvertError(
+            f"The tokenizer {name} is no path, and the Hugging Face Hub does not give it "
+            f"({type(error).__name__}). Check the name and the network, and HF_TOKEN if gated."
+        ) from error
