@@ -19,20 +19,15 @@ _BATCH_CHARACTERS = 2 << 20  # The library needs about 50 bytes a character whil
 def load_tokenizer(name_or_path: str) -> Any:
     """From a tokenizer.json, a folder that holds one, or a model's name on the Hugging Face Hub."""
     tokenizers = require("tokenizers", extra="tokenizer", purpose="Tokenizing")
-    path = name_or_path if os.path.isfile(name_or_path) else _file(name_or_path, "tokenizer.json")
-    if path is None:
-        raise ConvertError(
-            f"{name_or_path} has no tokenizer.json. Save one with transformers' "
-            "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER), and pass that folder."
-        )
+    path = _tokenizer_file(name_or_path)
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(path)
+        # A saved tokenizer may carry these, and would then cut documents without a word.
+        settings = json.loads(Path(path).read_bytes()) | {"truncation": None, "padding": None}
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
     except Exception as error:  # The library raises nothing narrower.
         raise ConvertError(f"{path} is not a tokenizer.json: {error}") from None
-    # A saved tokenizer may carry these, and would then cut documents without a word.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    # Version 1 of the library encodes only once compiled. transformers still needs version 0.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 class Tokenizing:
@@ -52,29 +47,28 @@ class Tokenizing:
         name = os.fspath(tokenizer)
         self._tokenizer, self._column, self._pack = load_tokenizer(name), text_column, pack
         self._end = _end_token(self._tokenizer, name, eos_token) if pack else None
-        digest = hashlib.sha256(self._tokenizer.to_str().encode()).hexdigest()[:16]
+        digest = hashlib.sha256(Path(_tokenizer_file(name)).read_bytes()).hexdigest()[:16]
         self.identity = json.dumps([digest, text_column, pack, self._end])
 
     def apply(
         self, records: Iterable[Record], reject: Callable[[RecordError], None], batch_size: int
     ) -> Generator[Record, None, int]:
         """Returns the number of tokens at the end that did not fill a row."""
-        pending: list[int] = []
+        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
+        pending, end = np.zeros(0, np.int64), np.array([self._end or 0])
         for batch in self._batches(records, reject, batch_size):
             texts = [record.values[self._column] for record in batch]
-            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=not self._pack)
-            for record, encoding in zip(batch, encodings, strict=True):
-                if not self._pack:
+            documents = map(_ids, encode(texts, add_special_tokens=not self._pack))
+            if not self._pack:
+                for record, ids in zip(batch, documents, strict=True):
                     others = {k: v for k, v in record.values.items() if k != self._column}
-                    yield record._replace(values=others | {"input_ids": _array(encoding.ids)})
-                    continue
-                pending += encoding.ids
-                pending.append(self._end or 0)
-                whole = len(pending) - len(pending) % self._pack
-                for start in range(0, whole, self._pack):
-                    row = _array(pending[start : start + self._pack])
-                    yield record._replace(size=row.nbytes, values={"input_ids": row})
-                del pending[:whole]
+                    yield record._replace(values=others | {"input_ids": _narrowed(ids)})
+                continue
+            tokens = np.concatenate([pending, *(part for ids in documents for part in (ids, end))])
+            whole = len(tokens) - len(tokens) % self._pack
+            pending, first = tokens[whole:], batch[0]
+            for row in _narrowed(tokens[:whole]).reshape(-1, self._pack):
+                yield first._replace(size=row.nbytes, values={"input_ids": row})
         return len(pending)
 
     def _batches(
@@ -106,11 +100,24 @@ class Tokenizing:
         return f"column {self._column!r} is {found}, not text. Mend it, or pass --on-error skip."
 
 
-def _array(ids: list[int]) -> Any:
-    try:
-        return np.fromiter(ids, np.int32, len(ids))
-    except OverflowError:
-        return np.array(ids, np.int64)
+def _ids(encoding: Any) -> Any:
+    if hasattr(encoding, "ids_dlpack"):
+        return np.from_dlpack(encoding.ids_dlpack)
+    return np.fromiter(encoding.ids, np.int64, len(encoding))
+
+
+def _narrowed(ids: Any) -> Any:
+    return ids.astype(np.int32 if ids.max(initial=0) < 2**31 else np.int64)
+
+
+def _tokenizer_file(name: str) -> str:
+    path = name if os.path.isfile(name) else _file(name, "tokenizer.json")
+    if path is None:
+        raise ConvertError(
+            f"{name} has no tokenizer.json. Save one with transformers' "
+            "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER), and pass that folder."
+        )
+    return path
 
 
 def _end_token(tokenizer: Any, name: str, given: str | None) -> int:

@@ -13,8 +13,9 @@ from tests.support import skip_or_fail
 def folder(tmp_path):
     tokenizer = Tokenizer(models.WordLevel({"</s>": 0, "a": 1, "b": 2, "<x>": 3}, unk_token="<x>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.enable_truncation(2)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    cut = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    settings = json.loads(tokenizer.to_str()) | {"truncation": cut}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
     return tmp_path
 
 
