@@ -4,7 +4,15 @@ BIN := .venv/bin
 .PHONY: servers test lint demo bench peers
 
 test: .venv/ready
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --ignore tests/stacks $(ARGS)
+
+# Against real cluster engines and trainers, which are large downloads.
+test-stacks: .venv/stacks
+	$(BIN)/python -m pytest -n 2 --dist loadfile tests/stacks $(ARGS)
+
+.venv/stacks: .venv/ready
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,stacks]'
+	touch $@
 
 lint: .venv/ready
 	$(BIN)/ruff check .
