@@ -1,16 +1,10 @@
 """Looking at datasets and mending them."""
 
-from typing import Any
+from .cli import register
+from .exporting import export
+from .looking import head, show
+from .overview import info, merge
+from .reindexing import reindex
+from .verifying import verify
 
-import typer
-
-
-def _unfinished(*args: Any, **options: Any) -> Any:
-    raise NotImplementedError
-
-
-info = head = show = verify = merge = reindex = export = _unfinished
-
-
-def register(app: typer.Typer) -> None:
-    """Add the commands to `mds`."""
+__all__ = ["export", "head", "info", "merge", "register", "reindex", "show", "verify"]

@@ -1,0 +1,81 @@
+"""Reading and replacing the index.json of a folder, and finding the files beside it."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from streaming.format.index import INDEX_NAME
+from streaming.format.index_parser import check_index_size, parse_index
+from streaming.storage import LocalStore, NotFoundError, Store, StoreError
+from streaming.storage.retry import with_retries
+
+RETRIES = 3
+
+Entry = dict[str, Any]
+
+
+def read_index(store: Store, name: str = INDEX_NAME) -> tuple[bytes, str]:
+    """Its text and its version."""
+
+    def attempt() -> tuple[bytes, str]:
+        text = bytearray()
+        with store.open(name) as download:
+            while piece := download.read(1 << 20):
+                text += piece
+                check_index_size(max(len(text), download.stat.size), store.url_of(name))
+        return bytes(text), download.stat.version
+
+    return with_retries(attempt, RETRIES)
+
+
+def index_if_any(store: Store, name: str = INDEX_NAME) -> tuple[bytes, str] | tuple[None, None]:
+    try:
+        return read_index(store, name)
+    except NotFoundError:
+        return None, None
+
+
+def entries_of(text: bytes, where: str) -> list[Entry]:
+    parse_index(text, where)
+    entries: list[Entry] = json.loads(text)["shards"]
+    return entries
+
+
+def index_text(entries: list[Entry], where: str) -> bytes:
+    text = json.dumps({"shards": entries, "version": 2}, sort_keys=True).encode()
+    parse_index(text, where)
+    return text
+
+
+def replace_index(store: Store, text: bytes, version: str | None) -> None:
+    swapped = with_retries(lambda: store.swap(INDEX_NAME, text, version), RETRIES)
+    # A swap whose answer was lost fails when it is repeated.
+    if not swapped and index_if_any(store)[0] != text:
+        raise StoreError(f"Something else wrote {store.url_of(INDEX_NAME)} meanwhile. Try again.")
+
+
+def file_sizes(store: Store) -> dict[str, int]:
+    """Of every file at any depth, also behind links to folders, but not in hidden folders."""
+    listed = with_retries(lambda: list(store.files()), RETRIES)
+    sizes = {name: stat.size for name, stat in listed if not re.search(r"(^|/)\.", name)}
+    if isinstance(store, LocalStore):
+        sizes |= _behind_links(store.root, {store.root})
+    return sizes
+
+
+def _behind_links(root: Path, seen: set[Path]) -> dict[str, int]:
+    sizes = {}
+    for folder, subfolders, _ in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        for link in filter(Path.is_symlink, (Path(folder, name) for name in subfolders)):
+            target = LocalStore(link)
+            # A second way to the same files would repeat their samples.
+            if any(target.root.is_relative_to(p) or p.is_relative_to(target.root) for p in seen):
+                continue
+            seen.add(target.root)
+            found = {n: stat.size for n, stat in target.files() if not re.search(r"(^|/)\.", n)}
+            for name, size in (found | _behind_links(target.root, seen)).items():
+                sizes[f"{link.relative_to(root).as_posix()}/{name}"] = size
+    return sizes

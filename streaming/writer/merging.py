@@ -1,0 +1,198 @@
+"""One index over the folders of many writers. No shard is moved, and nothing is deleted."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from streaming.format.errors import FormatError
+from streaming.format.index import INDEX_NAME
+from streaming.storage import NotFoundError, Store, is_url, open_store, redact
+from streaming.writer.index_files import (
+    Entry,
+    entries_of,
+    file_sizes,
+    index_if_any,
+    index_text,
+    read_index,
+    replace_index,
+)
+
+Part = tuple[str, list[Entry]]
+"""A folder's path inside the dataset, and its entries with that path in their file names."""
+
+_SHARD = re.compile(r"shard\.\d{5,}\.[\w.]+")
+
+
+def merge_parts(
+    places: Sequence[str],
+    parts: Sequence[Sequence[str]] | None = None,
+    *,
+    write_copy: bool = True,
+    overwrite: bool = False,
+    on_mixed_columns: Callable[[str], object],
+    timeout: float = 60.0,
+    options: Mapping[str, Any] | None = None,
+) -> bytes:
+    """Write the index, and return its text.
+
+    The shards are in `places[0]`; a second place is a local copy. Each of `parts` is the places
+    where one part's index may be, best first. Without `parts`, all subfolders are taken.
+    """
+    stores = [open_store(place, timeout=timeout, options=options) for place in places]
+    home, sizes = stores[0], file_sizes(stores[0])
+
+    def named_part(choices: Sequence[str]) -> Part:
+        folders = [re.sub(r"(^|/)index\.json$", "", choice) or "." for choice in choices]
+        for folder in folders:
+            store = open_store(folder, timeout=timeout, options=options)
+            inside = _path_inside(folder, store, places, stores)
+            text = index_if_any(store)[0]
+            if text is None and not is_url(folder) and f"{folder}/{INDEX_NAME}" in sizes:
+                inside, text = folder, read_index(home, f"{folder}/{INDEX_NAME}")[0]
+            if text is None:
+                continue
+            if inside is None:  # Perhaps a copy of the index, whose shards are in place.
+                inside = posixpath.basename(store.url.rstrip("/"))
+                if index_if_any(home, f"{inside}/{INDEX_NAME}")[0] not in (text, None) or not any(
+                    name.startswith(f"{inside}/") for name in sizes
+                ):
+                    raise ValueError(
+                        f"{store.url} is not inside {home.url}, and an index can only name files "
+                        "below it. Move the part there."
+                    )
+            return inside, _prefixed(entries_of(text, store.url_of(INDEX_NAME)), inside)
+        raise NotFoundError(
+            f"The part {redact(folders[-1])} has no {INDEX_NAME}. Check the path, and that its "
+            "writer has finished."
+        )
+
+    found = _discover(home, sizes) if parts is None else _in_parallel(named_part, parts)
+    if not found:
+        raise NotFoundError(f"Nothing to merge: no folder below {home.url} has an {INDEX_NAME}.")
+    # A part may be named twice, or also through an index that was merged before.
+    entries = list({_name(entry): entry for _, part in found for entry in part}.values())
+    _check_present(home, entries, sizes)
+    if difference := _column_difference(found):
+        on_mixed_columns(difference)
+    text = index_text(entries, home.url_of(INDEX_NAME))
+    olds = [(store, *index_if_any(store)) for store in (stores if write_copy else [home])]
+    for store, old, _ in olds:
+        if old is not None and not overwrite:
+            _check_nothing_dropped(store, old, entries)
+    for store, old, version in olds:
+        if old != text:
+            replace_index(store, text, version)
+    return text
+
+
+def _in_parallel(read: Callable[[Any], Part], parts: Sequence[Any]) -> list[Part]:
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(read, parts))
+
+
+def _name(entry: Entry) -> str:
+    return posixpath.normpath(entry["raw_data"]["basename"])
+
+
+def _files(entry: Entry) -> list[Entry]:
+    """The stored file first."""
+    return [file for file in (entry.get("zip_data"), entry["raw_data"]) if file]
+
+
+def _prefixed(entries: list[Entry], folder: str) -> list[Entry]:
+    for entry in entries:
+        for file in _files(entry):
+            file["basename"] = posixpath.join(folder, file["basename"])
+    return entries
+
+
+def _natural(path: str) -> tuple[list[list[Any]], str]:
+    runs = (enumerate(re.split(r"([0-9]+)", name)) for name in path.split("/"))
+    return [[int(run) if at % 2 else run for at, run in name] for name in runs], path
+
+
+def _path_inside(
+    folder: str, store: Store, places: Sequence[str], stores: list[Store]
+) -> str | None:
+    pairs = [(store.url, out.url) for out in stores]
+    if not is_url(folder):  # It may be a link that leads out of the dataset's folder.
+        pairs += [(os.path.abspath(folder), os.path.abspath(p)) for p in places if not is_url(p)]
+    for path, root in pairs:
+        path, root = path.rstrip("/") + "/", root.rstrip("/") + "/"
+        if path.startswith(root):
+            return path.removeprefix(root).rstrip("/")
+    return None
+
+
+def _discover(home: Store, sizes: dict[str, int]) -> list[Part]:
+    paths = [posixpath.split(name) for name in sizes]
+    indexed = {folder for folder, name in paths if name == INDEX_NAME and folder}
+
+    def part(folder: str) -> Part:
+        name = f"{folder}/{INDEX_NAME}"
+        entries = _prefixed(entries_of(read_index(home, name)[0], home.url_of(name)), folder)
+        # An earlier merge may be out of date, so a shard's own folder speaks for it.
+        homes = (posixpath.dirname(_name(entry)) for entry in entries)
+        own = zip(entries, homes, strict=True)
+        return folder, [entry for entry, at in own if at == folder or at not in indexed]
+
+    parts = _in_parallel(part, sorted(indexed, key=_natural))
+    covered = indexed | {posixpath.dirname(_name(entry)) for _, es in parts for entry in es}
+    if INDEX_NAME in sizes:
+        covered.add("")
+    unfinished = {folder for folder, name in paths if _SHARD.fullmatch(name)} - covered
+    if unfinished:
+        names = ", ".join(home.url_of(folder) for folder in sorted(unfinished, key=_natural)[:20])
+        raise FormatError(
+            f"Shards but no {INDEX_NAME} in {len(unfinished)} folder(s): {names}. Let the writer "
+            "finish, write the part again, or run `mds reindex` on it."
+        )
+    return parts
+
+
+def _check_present(home: Store, entries: list[Entry], sizes: dict[str, int]) -> None:
+    for entry in entries:
+        files = _files(entry)
+        if not any(sizes.get(posixpath.normpath(f["basename"])) == f["bytes"] for f in files):
+            raise FormatError(
+                f"{home.url_of(files[0]['basename'])} is missing, or has another size than its "
+                "part's index says. Restore it, or write the part again."
+            )
+
+
+def _column_difference(parts: list[Part]) -> str | None:
+    def layouts(entries: list[Entry]) -> list[dict[str, str]]:
+        distinct = dict.fromkeys(
+            tuple(zip(e["column_names"], e["column_encodings"], strict=True)) for e in entries
+        )
+        return [dict(columns) for columns in distinct]
+
+    described = [(folder, layouts(entries)) for folder, entries in parts if entries]
+    for folder, others in described[1:]:
+        first, known = described[0]
+        if not any(other in known for other in others):
+            a, b = known[0], others[0]
+            return "The parts' columns differ: " + "; ".join(
+                f"{name!r} is {a.get(name, 'absent')} in {first or '.'} and "
+                f"{b.get(name, 'absent')} in {folder or '.'}"
+                for name in sorted(a | b)
+                if a.get(name) != b.get(name)
+            )
+    return None
+
+
+def _check_nothing_dropped(store: Store, old: bytes, entries: list[Entry]) -> None:
+    where, cure = store.url_of(INDEX_NAME), "To replace it, use `mds merge --overwrite`."
+    try:
+        listed = entries_of(old, where)
+    except FormatError as error:
+        raise FileExistsError(f"{where} exists, and cannot be read. {cure}") from error
+    kept = set(map(_name, entries))
+    if dropped := [name for name in map(_name, listed) if name not in kept]:
+        raise FileExistsError(
+            f"{where} lists {len(dropped):,} shard(s) that the merged index would not, such as "
+            f"{dropped[0]}. {cure}"
+        )

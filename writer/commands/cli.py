@@ -1,0 +1,235 @@
+"""The commands that look at a dataset or mend it, and what they print."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from streaming.format.sizes import format_bytes
+
+from .exporting import export
+from .looking import View, first_ids
+from .overview import info, merge
+from .presenting import printable, summary
+from .reindexing import reindex
+from .stored import Stored
+from .values import to_json
+from .verifying import verify
+
+Data = Annotated[str, Argument(help="A dataset's folder or URL.")]
+Lines = Annotated[bool, Option("--json", help="Print one JSON object a line, with whole values.")]
+Tokenizer = Annotated[str | None, Option(metavar="NAME_OR_PATH", help="Decode token ids.")]
+Save = Annotated[str | None, Option(metavar="DIR", help="Write images and bytes as files.")]
+Html = Annotated[str | None, Option(metavar="FILE", help="Write a page with thumbnails.")]
+Unsafe = Annotated[bool, Option("--allow-unsafe-types", help="Load pickles, which can run code.")]
+Workers = Annotated[int | None, Option(help="Shards to read at once.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the index that is there.")]
+
+
+def register(app: typer.Typer) -> None:
+    """Add the commands to `mds`."""
+    app.command("info")(_info)
+    app.command("head")(_head)
+    # Or -1 would be taken for an option.
+    app.command("show", context_settings={"ignore_unknown_options": True})(_show)
+    app.command("verify")(_verify)
+    app.command("merge")(_merge)
+    app.command("reindex")(_reindex)
+    app.command("export")(_export)
+
+
+def _info(
+    data: Data, as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False
+) -> None:
+    """Print samples, shards, sizes and columns, from the index alone.
+
+    \b
+    Examples:
+      mds info s3://bucket/train
+      mds info data --json
+    """
+    facts = info(data)
+    if as_json:
+        print(json.dumps(facts))
+        return
+    _table(
+        {
+            "samples": f"{facts['samples']:,}",
+            "shards": f"{facts['shards']:,}",
+            "stored": format_bytes(facts["stored_bytes"]),
+            "unpacked": format_bytes(facts["raw_bytes"]),
+            "compression": facts["compression"] or "none",
+            "hashes": ", ".join(facts["hashes"]) or "none",
+        }
+    )
+    print("columns")
+    partial = dict.fromkeys(facts["partial_columns"], " (not in every shard)")
+    _table({name: kind + partial.get(name, "") for name, kind in facts["columns"].items()}, "  ")
+
+
+def _head(
+    data: Data,
+    count: Annotated[int, Option("-n", "--count", help="How many samples.")] = 5,
+    as_json: Lines = False,
+    tokenizer: Tokenizer = None,
+    save: Save = None,
+    html: Html = None,
+    unsafe: Unsafe = False,
+) -> None:
+    """Print the first samples.
+
+    \b
+    Examples:
+      mds head s3://bucket/train -n 3
+      mds head tokens --tokenizer openai-community/gpt2
+      mds head images -n 50 --html page.html
+    """
+    stored = Stored(data, None)
+    _present(View(stored, first_ids(stored, count), tokenizer, unsafe), as_json, save, html)
+
+
+def _show(
+    data: Data,
+    index: Annotated[list[int], Argument(help="Sample ids, from 0. The last is -1.")],
+    as_json: Lines = False,
+    tokenizer: Tokenizer = None,
+    save: Save = None,
+    html: Html = None,
+    unsafe: Unsafe = False,
+) -> None:
+    """Print the samples with these ids.
+
+    \b
+    Examples:
+      mds show s3://bucket/train 0 1234 -1 --json
+      mds show images 17 --save pictures
+    """
+    try:
+        view = View(Stored(data, None), index, tokenizer, unsafe)
+    except IndexError as error:
+        raise ValueError(str(error)) from error
+    _present(view, as_json, save, html)
+
+
+def _verify(
+    data: Data,
+    deep: Annotated[bool, Option("--deep", help="Also decode every sample.")] = False,
+    workers: Workers = None,
+    unsafe: Unsafe = False,
+) -> None:
+    """Check every shard's presence, size and hashes. List the bad ones, and exit with 1.
+
+    \b
+    Examples:
+      mds verify s3://bucket/train
+      mds verify data --deep
+    """
+    result = verify(data, deep=deep, allow_unsafe_types=unsafe, workers=workers)
+    for name, cause in result.bad.items():
+        print(printable(f"{name}: {cause}"))
+    _note_undecoded(result.undecoded)
+    if result.unhashed:
+        _note(f"{_counted(result.unhashed, 'shard')} without a hash: changed bytes can go unseen.")
+    if result.bad:
+        raise ValueError(f"Bad shards: {len(result.bad):,} of {result.shards:,}. Restore them.")
+    print(f"OK: {_counted(result.samples, 'sample')} in {_counted(result.shards, 'shard')}")
+
+
+def _merge(
+    out: Annotated[str, Argument(help="The folder or URL that holds the parts.")],
+    part: Annotated[
+        list[str] | None, Argument(help="Folders below OUT, in order. By default, all of them.")
+    ] = None,
+    mixed: Annotated[
+        bool, Option("--allow-mixed-columns", help="Merge parts whose columns differ.")
+    ] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write one index over many writers' folders. No shard is moved or deleted.
+
+    \b
+    Examples:
+      mds merge s3://bucket/corpus
+      mds merge corpus corpus/web corpus/books
+    """
+    _indexed(merge(out, part or None, allow_mixed_columns=mixed, overwrite=overwrite))
+
+
+def _reindex(
+    data: Data,
+    overwrite: Overwrite = False,
+    allow_gaps: Annotated[bool, Option("--allow-gaps", help="Do without missing shards.")] = False,
+    workers: Workers = None,
+) -> None:
+    """Rebuild a lost index.json from the shards.
+
+    \b
+    Examples:
+      mds reindex s3://bucket/train
+      mds reindex data --overwrite --allow-gaps
+    """
+    _indexed(reindex(data, overwrite=overwrite, allow_gaps=allow_gaps, workers=workers))
+
+
+def _export(
+    data: Data,
+    out: Annotated[str, Argument(help="A new NAME.jsonl, NAME.parquet or folder; or such a URL.")],
+    format: Annotated[
+        str | None, Option(metavar="jsonl|parquet", help="For a folder. The default is jsonl.")
+    ] = None,
+    unsafe: Unsafe = False,
+) -> None:
+    """Write every sample as JSON Lines or Parquet.
+
+    \b
+    Examples:
+      mds export data data.jsonl
+      mds export s3://bucket/train s3://bucket/train-parquet --format parquet
+    """
+    result = export(data, out, format=format, allow_unsafe_types=unsafe)
+    _note_undecoded(result.undecoded)
+    where = result.files[0] if len(result.files) == 1 else _counted(len(result.files), "file")
+    print(printable(f"Wrote {_counted(result.samples, 'sample')} to {where}"))
+
+
+def _present(view: View, as_json: bool, save: str | None, html: str | None) -> None:
+    saved = view.write(save, html)
+    for number, sample in zip(view.ids, view.samples(as_files=True), strict=True):
+        if as_json:
+            print(to_json(sample, ascii_only=True, other=repr))
+        else:
+            print(f"sample {number}")
+            _table({name: summary(value, 500) for name, value in sample.items()}, "  ")
+    _note_undecoded(view.undecoded)
+    if save is not None:
+        _note(f"Saved {_counted(saved, 'file')} in {save}")
+
+
+def _table(rows: dict[str, str], indent: str = "") -> None:
+    width = min(40, max((len(printable(name)) for name in rows), default=0))
+    for name, text in rows.items():
+        print(f"{indent}{printable(name):{width}}  {printable(text)}")
+
+
+def _indexed(facts: dict[str, Any]) -> None:
+    print(f"Indexed {_counted(facts['samples'], 'sample')} in {_counted(facts['shards'], 'shard')}")
+
+
+def _note_undecoded(columns: dict[str, str]) -> None:
+    for name, encoding in columns.items():
+        cause = (
+            "pickles can run any code. If you trust the data, pass --allow-unsafe-types"
+            if encoding == "pkl"
+            else f"the encoding {encoding!r} is not known"
+        )
+        _note(f"Column {name!r} was left as bytes: {cause}.")
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

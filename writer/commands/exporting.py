@@ -1,0 +1,97 @@
+"""`export`: a dataset as JSON Lines or Parquet."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import PurePosixPath
+from typing import Any
+
+from . import parquet
+from .export_target import Target
+from .stored import Location, Options, Stored
+from .values import Decoders, Sample, to_json
+
+FILE_BYTES = 500_000_000
+_BATCH_BYTES = 2 << 20
+_BATCH_ROWS = 4096
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
+
+
+@dataclass(frozen=True)
+class Exported:
+    samples: int
+    files: list[str]
+    undecoded: dict[str, str]
+    """Columns that were written as their stored bytes, with their encodings."""
+
+
+def export(
+    data: Location,
+    out: Location,
+    *,
+    format: str | None = None,
+    allow_unsafe_types: bool = False,
+    storage_options: Options = None,
+) -> Exported:
+    """Write every sample, in order, to `out`, which must not exist.
+
+    NAME.jsonl is one file. NAME.parquet is one file, or past 500 MB a folder of parts. Any other
+    name is a folder of parts in `format`, "jsonl" (the default) or "parquet".
+    """
+    out = os.fspath(out)
+    suffix = "" if out.endswith("/") else PurePosixPath(out).suffix.lower()
+    implied = _FORMATS.get(suffix)
+    if format is None and not implied and suffix[1:2].isalpha():
+        raise ValueError(f"Cannot write {suffix}. End OUT in .jsonl or .parquet, or pass --format.")
+    format = format or implied or "jsonl"
+    if format not in ("jsonl", "parquet"):
+        raise ValueError(f"The format is jsonl or parquet, not {format!r}.")
+    if implied not in (None, format):
+        raise ValueError(f"The format is {format}, but OUT ends in {suffix}. Change one of them.")
+    stored = Stored(data, storage_options)
+    decoders = Decoders(stored.index, allow_unsafe_types, as_files=True)
+    kinds = parquet.first_kinds(stored, decoders) if format == "parquet" else {}
+    while True:
+        with closing(Target(out, f".{format}", bool(implied), storage_options)) as target:
+            batches = _batches(stored, decoders)
+            if format == "jsonl":
+                _write_lines(batches, target, math.inf if implied else FILE_BYTES)
+            elif not parquet.write(batches, kinds, target, FILE_BYTES):
+                continue  # A column needs a wider type than the rows so far were written in.
+            return Exported(stored.count, target.publish(), decoders.undecoded)
+
+
+def _batches(stored: Stored, decoders: Decoders) -> Iterator[list[Sample]]:
+    """Each from one shard."""
+    for shard in range(len(stored.index)):
+        batch, size = [], 0
+        with stored.naming(shard):
+            for row, payload in enumerate(stored.all_rows(shard)):
+                batch.append(decoders.decode(shard, row, payload))
+                size += len(payload)
+                if size >= _BATCH_BYTES or len(batch) >= _BATCH_ROWS:
+                    yield batch
+                    batch, size = [], 0
+        if batch:
+            yield batch
+
+
+def _write_lines(batches: Iterator[list[Sample]], target: Target, file_bytes: float) -> None:
+    lines = map(_line, chain.from_iterable(batches))
+    line = next(lines, b"")
+    while True:
+        size = 0
+        with target.next_file().open("wb") as file:
+            while line and size < file_bytes:
+                size += file.write(line)
+                line = next(lines, b"")
+        if not line:
+            return
+
+
+def _line(sample: Any) -> bytes:
+    # The escape of a lone surrogate is the same in Python and in JSON.
+    return (to_json(sample, ascii_only=False) + "\n").encode(errors="backslashreplace")

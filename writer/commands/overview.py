@@ -1,0 +1,71 @@
+"""`info` and `merge`: the two commands that read indexes and no shard."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from streaming.format.index import Index
+from streaming.format.index_parser import parse_index
+from streaming.writer.merging import merge_parts
+
+from .stored import Location, Options, Stored
+
+
+def info(data: Location, *, storage_options: Options = None) -> dict[str, Any]:
+    """What the index says: samples, shards, raw_bytes, stored_bytes, columns, compression, hashes.
+
+    Where shards differ in a column's encoding or in compression, " | " joins the spellings.
+    `partial_columns` are those that some shards lack, and `hashes` those that every shard has.
+    """
+    return describe(Stored(data, storage_options).index)
+
+
+def describe(index: Index) -> dict[str, Any]:
+    encodings: dict[str, dict[str, None]] = {}
+    for schema in index.schemas:
+        for name, spelling in zip(schema.column_names, schema.column_encodings, strict=True):
+            encodings.setdefault(name, {})[spelling] = None
+    codecs = " | ".join(dict.fromkeys(schema.compression or "none" for schema in index.schemas))
+    hashes = {frozenset(index.files(shard)[0].hashes) for shard in range(len(index))}
+    present = [set(schema.column_names) for schema in index.schemas]
+    return {
+        "samples": int(index.samples.sum()),
+        "shards": len(index),
+        "raw_bytes": int(index.raw_bytes.sum()),
+        "stored_bytes": int(np.where(index.zip_bytes, index.zip_bytes, index.raw_bytes).sum()),
+        "columns": {name: " | ".join(spellings) for name, spellings in encodings.items()},
+        "partial_columns": [name for name in encodings if any(name not in p for p in present)],
+        "compression": None if codecs in ("", "none") else codecs,
+        "hashes": sorted(frozenset.intersection(*hashes)) if hashes else [],
+    }
+
+
+def merge(
+    out: Location,
+    parts: Sequence[Location] | None = None,
+    *,
+    allow_mixed_columns: bool = False,
+    overwrite: bool = False,
+    storage_options: Options = None,
+) -> dict[str, Any]:
+    """Write one index in `out` over `parts`, or over all folders below it in natural order.
+
+    Returns the result's `info`. An index that lists other shards is replaced only with `overwrite`.
+    """
+
+    def on_mixed_columns(difference: str) -> None:
+        if not allow_mixed_columns:
+            raise ValueError(f"{difference}. To merge them anyway, pass --allow-mixed-columns.")
+
+    if isinstance(parts, str | os.PathLike):
+        parts = [parts]
+    text = merge_parts(
+        [os.fspath(out)],
+        None if parts is None else [[os.fspath(part).rstrip("/")] for part in parts],
+        overwrite=overwrite,
+        on_mixed_columns=on_mixed_columns,
+        options=storage_options,
+    )
+    return describe(parse_index(text, "The merged index"))

@@ -1,0 +1,148 @@
+"""Samples to Parquet files that all have one schema."""
+
+import math
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from streaming._extras import require
+
+from .export_target import Target
+from .stored import Stored
+from .values import Decoders, Sample, to_json
+
+ROW_GROUP_BYTES = 100_000_000
+
+Kind = tuple[str, int]
+"""A NumPy type's name, "string", "binary" or "json", and the depth of the lists that hold it."""
+
+_JSON = "json", 0
+_TEXT = "string", 0
+_BY_ENCODING = {"json": _JSON, "str_int": _TEXT, "str_decimal": _TEXT, "pkl": _JSON}
+_BY_TYPE = {
+    str: _TEXT,
+    Decimal: _TEXT,
+    bytes: ("binary", 0),
+    list: ("binary", 1),
+    int: ("int64", 0),
+    float: ("float64", 0),
+}
+_NUMBERS = "int", "uint", "float"
+
+
+def _arrow(module: str = "pyarrow") -> Any:
+    return require(module, extra="parquet", purpose="Exporting to Parquet")
+
+
+def first_kinds(stored: Stored, decoders: Decoders) -> dict[str, Kind]:
+    """From one sample of each schema. An array's depth and type may still change later."""
+    _arrow()
+    index = stored.index
+    kinds: dict[str, Kind] = {}
+    for number, schema in enumerate(index.schemas):
+        for shard in np.flatnonzero((index.schema_ids == number) & (index.samples > 0))[:1]:
+            with stored.naming(shard):
+                (payload,) = stored.some_rows(shard, [0])
+                sample = decoders.decode(shard, 0, payload)
+            for name, spelling in zip(schema.column_names, schema.column_encodings, strict=True):
+                stated = None if name in decoders.undecoded else _BY_ENCODING.get(spelling)
+                kind = stated or _kind(sample[name])
+                kinds[name] = _common(kinds.get(name, kind), kind)
+    return kinds
+
+
+def _kind(value: Any) -> Kind:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.name, value.ndim
+    return _BY_TYPE.get(type(value), _JSON)
+
+
+def _common(a: Kind, b: Kind) -> Kind:
+    """The narrowest kind that holds both exactly."""
+    if a == b:
+        return a
+    if a[1] == b[1] and a[0].startswith(_NUMBERS) and b[0].startswith(_NUMBERS):
+        both = np.result_type(a[0], b[0])
+        if both.kind != "f" or not {"int64", "uint64"} & {a[0], b[0]}:
+            return both.name, a[1]
+    return _JSON
+
+
+def write(
+    batches: Iterator[list[Sample]], kinds: dict[str, Kind], target: Target, file_bytes: int
+) -> bool:
+    """False if a value did not fit: `kinds` is then wider, and the export has to start again."""
+    schema = _arrow().schema([(name, _type(kind)) for name, kind in kinds.items()])
+    groups = _row_groups(batches, kinds, schema)
+    try:
+        group = next(groups, None)
+        while True:
+            with (
+                target.next_file().open("wb") as file,
+                _arrow("pyarrow.parquet").ParquetWriter(file, schema) as writer,
+            ):
+                last = 0
+                while group is not None and file.tell() + last // 2 < file_bytes:
+                    before = file.tell()
+                    writer.write_table(group, row_group_size=len(group))
+                    last = file.tell() - before
+                    del group  # Before the next one is gathered.
+                    group = next(groups, None)
+            if group is None:
+                return True
+    except _WidenedError:
+        return False
+
+
+class _WidenedError(Exception):
+    pass
+
+
+def _row_groups(
+    batches: Iterator[list[Sample]], kinds: dict[str, Kind], schema: Any
+) -> Iterator[Any]:
+    arrow, held, size = _arrow(), [], 0
+    for samples in batches:
+        columns = [_column(samples, name, kinds) for name in kinds]
+        held.append(arrow.RecordBatch.from_arrays(columns, schema=schema))
+        size += held[-1].nbytes
+        if size >= ROW_GROUP_BYTES:
+            yield arrow.Table.from_batches(held)
+            held, size = [], 0
+    if size:
+        yield arrow.Table.from_batches(held)
+
+
+def _type(kind: Kind) -> Any:
+    name, depth = kind
+    if depth:
+        return _arrow().list_(_type((name, depth - 1)))
+    return getattr(_arrow(), "string" if name == "json" else name)()
+
+
+def _column(samples: list[Sample], name: str, kinds: dict[str, Kind]) -> Any:
+    arrow, kind = _arrow(), kinds[name]
+    if name not in samples[0]:
+        return arrow.nulls(len(samples), _type(kind))
+    values = [sample[name] for sample in samples]
+    if kind == _JSON:
+        return arrow.array([to_json(value, ascii_only=True) for value in values], _type(kind))
+    if kind == _TEXT:
+        return arrow.array(list(map(str, values)), _type(kind))
+    for found in set(map(_kind, values)):
+        kinds[name] = _common(kinds[name], found)
+    if kinds[name] != kind:
+        raise _WidenedError
+    dtype, depth = kind
+    if dtype == "binary":
+        return arrow.array(values, _type(kind))
+    if not depth:
+        return arrow.array(np.array(values, dtype))
+    column = arrow.array(np.concatenate([value.ravel() for value in values], dtype=dtype))
+    for axis in reversed(range(depth)):
+        lists = [math.prod(value.shape[:axis]) for value in values]
+        ends = np.cumsum(np.repeat([value.shape[axis] for value in values], lists))
+        column = arrow.ListArray.from_arrays(arrow.array(np.append(0, ends), arrow.int32()), column)
+    return column

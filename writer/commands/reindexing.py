@@ -1,0 +1,165 @@
+"""`reindex`: a lost index, from the configuration that each shard carries."""
+
+import json
+import re
+from collections import defaultdict
+from contextlib import closing, suppress
+from typing import Any
+
+from streaming.format.compression import get_codec
+from streaming.format.errors import FormatError
+from streaming.format.index import INDEX_NAME
+from streaming.format.index_parser import parse_index
+from streaming.format.shard_layout import check_table, table_size
+from streaming.storage import NotFoundError, Store, open_store
+from streaming.writer.index_files import Entry, file_sizes, index_if_any, index_text, replace_index
+
+from .overview import describe
+from .parallel import for_each
+from .shard_stream import Reader, download, hashing
+from .stored import Location, Options
+
+_NAME = re.compile(r"(shard\.([0-9]{5,})((?:\.[0-9a-f]+)*)\.mds)(?:\.(br|bz2|gz|snappy|zstd))?")
+_TAG_LENGTH = 12
+_MAX_CONFIG_BYTES = 64 << 20
+_CONFIG_KEYS = (
+    *("column_encodings", "column_names", "column_sizes", "compression"),
+    *("format", "hashes", "size_limit", "version"),
+)
+
+
+def reindex(
+    data: Location,
+    *,
+    overwrite: bool = False,
+    allow_gaps: bool = False,
+    workers: int | None = None,
+    storage_options: Options = None,
+) -> dict[str, Any]:
+    """Write the index of the shards in one folder, and return its `info`.
+
+    An index that can be read is replaced only with `overwrite`. Nothing shows that shards are
+    missing from the end, and hashes are those of the files as they are now.
+    """
+    store = open_store(data, options=storage_options)
+    where = store.url_of(INDEX_NAME)
+    old, version = index_if_any(store)
+    if old is not None and not overwrite:
+        with suppress(FormatError):
+            parse_index(old, where)
+            raise FileExistsError(f"{where} is sound. To replace it, pass --overwrite.")
+    sizes = file_sizes(store)
+
+    def entry(name: str) -> Entry | str:
+        try:
+            return _read_entry(store, name, sizes[name])
+        except FormatError as error:
+            return f"{name} ({error})"
+
+    results = list(for_each(entry, _in_order(store, sizes, allow_gaps), workers))
+    if faults := [result for result in results if isinstance(result, str)]:
+        raise FormatError(f"Damaged in {store.url}: {_some(faults)}. Restore or remove them.")
+    text = index_text([result for result in results if isinstance(result, dict)], where)
+    replace_index(store, text, version)
+    return describe(parse_index(text, where))
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:20]) + (f" and {len(items) - 20:,} more" if len(items) > 20 else "")
+
+
+def _in_order(store: Store, sizes: dict[str, int], allow_gaps: bool) -> list[str]:
+    # Sorted, a compressed file comes after its unpacked twin, and takes its place.
+    matches = {match[1]: match for match in map(_NAME.fullmatch, sorted(sizes)) if match}
+    if not matches:
+        raise NotFoundError(
+            f"{store.url} holds no MDS shards. If they are in folders below it, reindex each "
+            "folder that lacks an index, then run `mds merge`."
+        )
+    by_number = defaultdict(list)
+    for match in matches.values():
+        fields = match[3].split(".")[1:]
+        tags = tuple(field for field in fields if len(field) >= _TAG_LENGTH)
+        steps = [int(field) for field in fields if len(field) < _TAG_LENGTH and field.isdecimal()]
+        by_number[int(match[2])].append((steps, tags, match[0]))
+    names: list[str] = []
+    rivals, gaps, expected = [], [], 0
+    for number, group in sorted(by_number.items()):
+        group.sort()
+        if len({tags for _, tags, _ in group}) > 1:
+            rivals += [name for _, _, name in group]
+        # An append may start at the count of shards, which is higher where numbers are shared.
+        if number != expected and not (group[0][1] and number == len(names)):
+            gaps.append(f"shard.{expected:05}" + (f" to {number - 1:05}" * (number > expected + 1)))
+        last = -1
+        for steps, _, name in group:
+            step = steps[-1] if steps else 0
+            if step > last + 1:
+                gaps.append(f"the shard before {name}")
+            last = step
+            names.append(name)
+        expected = number + 1
+    if rivals:
+        raise FormatError(
+            f"Shards of different appends share a number in {store.url}: {_some(rivals)}. An "
+            "append that lost or died left some behind. Remove every shard with its tag."
+        )
+    if gaps and not allow_gaps:
+        raise FormatError(
+            f"Missing from {store.url}: {_some(gaps)}. Restore them, or pass --allow-gaps to do "
+            "without their samples."
+        )
+    return names
+
+
+def _read_entry(store: Store, name: str, size: int) -> Entry:
+    raw_name, _, suffix = name.partition(".mds")
+    codec = get_codec(suffix[1:]) if suffix else None
+    # The header tells the size to unpack to, and the hashes to take, so it is read first.
+    with closing(download(store, name, size)) as stored:
+        limit = _snappy_size(store, name, size) if suffix == ".snappy" else 2**32
+        reader = Reader(codec.decompress(Reader(stored).read, limit) if codec else stored)
+        samples, raw_size, config = _read_header(reader, limit if codec else size)
+    if not codec and raw_size != size:
+        raise FormatError(f"it has {size:,} bytes, where its offsets say {raw_size:,}")
+    raw: Entry = {"basename": f"{raw_name}.mds", "bytes": raw_size, "hashes": {}}
+    zipped: Entry | None = {"basename": name, "bytes": size, "hashes": {}} if codec else None
+    if codec or config["hashes"]:
+        with closing(download(store, name, size)) as stored:
+            pieces = hashing(stored, config["hashes"], (zipped or raw)["hashes"])
+            if codec:
+                unpacked = codec.decompress(Reader(pieces).read, raw_size)
+                pieces = hashing(unpacked, config["hashes"], raw["hashes"])
+            Reader(pieces).finish()
+    if str(config["compression"]).partition(":")[0] != suffix[1:]:  # Packed or unpacked by hand.
+        config["compression"] = suffix[1:] or None
+    return config | {"raw_data": raw, "samples": samples, "zip_data": zipped}
+
+
+def _snappy_size(store: Store, name: str, size: int) -> int:
+    """The varint that a block starts with."""
+    total = 0
+    for place, byte in enumerate(b"".join(download(store, name, size, 0, min(5, size)))):
+        total |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            break
+    return total
+
+
+def _read_header(reader: Reader, limit: int) -> tuple[int, int, Entry]:
+    """The count of samples, the unpacked size and the configuration."""
+    table = reader.read(8)
+    samples, first = int.from_bytes(table[:4], "little"), int.from_bytes(table[4:], "little")
+    if first > limit or not 0 <= first - table_size(samples) <= _MAX_CONFIG_BYTES:
+        raise FormatError("it does not start as a shard does")
+    table += reader.read(4 * samples)
+    size = int.from_bytes(table[-4:], "little")
+    check_table(table, samples, size)
+    text = reader.read(first - len(table))
+    try:
+        stated = json.loads(text)
+        config = {key: stated[key] for key in _CONFIG_KEYS}
+        Reader(hashing([], config["hashes"], {})).finish()  # Refuses unknown names.
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise FormatError("the description of its columns is missing or unreadable") from None
+    return samples, size, config

@@ -1,0 +1,121 @@
+"""A dataset that is read straight from its store, with no cache."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+
+from streaming.cache.source import Source
+from streaming.cache.transfer import damaged_shard
+from streaming.format.compression import get_codec
+from streaming.format.errors import FormatError
+from streaming.format.index import FileInfo
+from streaming.format.index_parser import parse_index
+from streaming.format.shard_layout import check_table, table_size
+from streaming.storage import NotFoundError, open_store
+from streaming.writer.index_files import RETRIES, read_index
+
+from .shard_stream import Reader, checked, download
+
+Location = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+
+class Stored:
+    def __init__(self, data: Location, options: Options) -> None:
+        self.store = open_store(data, options=options)
+        self._source = Source(self.store, None, None, RETRIES, 60.0, None, False)
+        try:
+            text, _ = read_index(self.store)
+        except NotFoundError:
+            self._source.stat_index()  # Explains what is there instead.
+            raise
+        self.index = parse_index(text, self._source.index_url)
+        self.ends = np.cumsum(self.index.samples)
+        self.count = int(self.index.samples.sum())
+
+    def first_sample(self, shard: int) -> int:
+        return int(self.ends[shard] - self.index.samples[shard])
+
+    def name(self, shard: int) -> str:
+        raw, zipped = self.index.files(shard)
+        return (zipped or raw).basename
+
+    @contextmanager
+    def naming(self, shard: int) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            raise damaged_shard(self.store.url_of(self.name(shard)), error) from error
+
+    def check(self, shard: int) -> None:
+        with self._opened(shard, self._file(shard)) as (reader, _):
+            reader.finish()
+
+    def all_rows(self, shard: int) -> Iterator[bytes]:
+        """The hashes are checked after the last row."""
+        with self._opened(shard, self._file(shard)) as (reader, offsets):
+            for length in np.diff(offsets):
+                yield reader.read(int(length))
+            reader.finish()
+
+    def some_rows(self, shard: int, rows: Sequence[int]) -> Iterator[bytes]:
+        """For ascending rows. Reads ranges, or a compressed shard as far as the last row."""
+        file = self._file(shard)
+        if file.basename == self.index.files(shard)[0].basename:
+            for _, pairs in groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
+                run = [row for _, row in pairs]
+                yield from self._run(file, int(self.index.samples[shard]), run[0], len(run))
+            return
+        with self._opened(shard, file) as (reader, offsets):
+            at = int(offsets[0])
+            for row in rows:
+                begin, end = offsets[row : row + 2].tolist()
+                reader.skip(begin - at)
+                yield reader.read(end - begin)
+                at = end
+
+    def _run(self, raw: FileInfo, samples: int, first: int, count: int) -> Iterator[bytes]:
+        name, size = raw.basename, raw.bytes
+        table = b"".join(download(self.store, name, size, 4 + 4 * first, 4 * count + 4))
+        offsets = np.frombuffer(table, "<u4").tolist()
+        if any(a > b for a, b in pairwise([table_size(samples), *offsets, size])):
+            raise FormatError("its table of offsets is out of order or out of range")
+        pieces = download(self.store, name, size, offsets[0], offsets[-1] - offsets[0])
+        with closing(pieces):
+            reader = Reader(pieces)
+            for begin, end in pairwise(offsets):
+                yield reader.read(end - begin)
+
+    def _file(self, shard: int) -> FileInfo:
+        """A copy of a full cache is a dataset too, and holds the shards unpacked."""
+        raw, zipped = self.index.files(shard)
+        if zipped is None:
+            return raw
+        return raw if not self._exists(zipped) and self._exists(raw) else zipped
+
+    def _exists(self, file: FileInfo) -> bool:
+        try:
+            self._source.retrying(lambda: self.store.stat(file.basename))
+        except NotFoundError:
+            return False
+        return True
+
+    @contextmanager
+    def _opened(self, shard: int, file: FileInfo) -> Iterator[tuple[Reader, Any]]:
+        """A reader at the first sample, and the offsets."""
+        raw, samples = self.index.files(shard)[0], int(self.index.samples[shard])
+        with closing(download(self.store, file.basename, file.bytes)) as stored:
+            pieces = checked(stored, file)
+            if file.basename != raw.basename:
+                codec = get_codec(self.index.schema(shard).compression or "")
+                pieces = checked(codec.decompress(Reader(pieces).read, raw.bytes), raw)
+            reader = Reader(pieces)
+            table = reader.read(table_size(samples))
+            check_table(table, samples, raw.bytes)
+            offsets = np.frombuffer(table, "<u4", offset=4)
+            reader.skip(int(offsets[0]) - len(table))
+            yield reader, offsets

@@ -1,0 +1,100 @@
+"""Stored values in the forms that the commands need."""
+
+import json
+from base64 import b64encode
+from collections.abc import Callable
+from decimal import Decimal
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from streaming.format.decoder import Decoder
+from streaming.format.encodings import Bytes, UnknownEncodingError, get_encoding, is_safe
+from streaming.format.errors import FormatError
+from streaming.format.images import JPEG, PIL, PNG, JPEGList, PILList, PNGList
+from streaming.format.index import Index, Schema
+
+Sample = dict[str, Any]
+
+
+class Decoders:
+    """For an index's shards. Pickles that are not allowed and unknown encodings stay bytes.
+
+    With `as_files`, an image is the bytes of an image file: the stored one, if there is one.
+    """
+
+    def __init__(self, index: Index, allow_unsafe_types: bool, *, as_files: bool) -> None:
+        self.undecoded: dict[str, str] = {}
+        self._index = index
+        self._decoders = [self._build(s, allow_unsafe_types, as_files) for s in index.schemas]
+
+    def decode(self, shard: int, row: int, data: bytes) -> Sample:
+        try:
+            return self._decoders[self._index.schema_ids[shard]].decode(data)
+        except FormatError as error:
+            raise FormatError(f"row {row} does not decode: {error}") from error
+
+    def _build(self, schema: Schema, allow_unsafe_types: bool, as_files: bool) -> Decoder:
+        spellings = []
+        for name, spelling in zip(schema.column_names, schema.column_encodings, strict=True):
+            if _is_known(spelling) and (allow_unsafe_types or is_safe(spelling)):
+                spellings.append(spelling)
+            else:
+                spellings.append("bytes")
+                self.undecoded[name] = spelling
+        decoder = Decoder(replace(schema, column_encodings=tuple(spellings)))
+        if as_files:
+            decoder.columns = [(at, name, _to_files(kind)) for at, name, kind in decoder.columns]
+        return decoder
+
+
+def _is_known(spelling: str) -> bool:
+    try:
+        get_encoding(spelling)
+    except UnknownEncodingError:
+        return False
+    return True
+
+
+class _PixelsAsFile(PIL):
+    def decode(self, data: bytes) -> bytes:
+        image, file = super().decode(data), BytesIO()
+        image.save(file, "PNG" if image.mode in ("1", "L", "LA", "RGB", "RGBA", "I;16") else "TIFF")
+        return file.getvalue()
+
+
+def _to_files(encoding: Any) -> Any:
+    if isinstance(encoding, JPEGList | PNGList | PILList):
+        encoding._element = _to_files(encoding._element)
+    elif isinstance(encoding, JPEG | PNG):
+        return Bytes()
+    return _PixelsAsFile() if isinstance(encoding, PIL) else encoding
+
+
+def _refuse(value: Any) -> Any:
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def to_json(sample: Any, *, ascii_only: bool, other: Callable[[Any], Any] = _refuse) -> str:
+    """Strict JSON. Bytes become base64; decimals, NaN and the infinities become text."""
+
+    def default(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        if isinstance(value, bytes | bytearray):
+            return b64encode(value).decode()
+        return str(value) if isinstance(value, Decimal) else other(value)
+
+    try:
+        try:
+            return json.dumps(sample, ensure_ascii=ascii_only, allow_nan=False, default=default)
+        except ValueError:
+            plain = json.loads(json.dumps(sample, default=default), parse_constant=str)
+            return json.dumps(plain, ensure_ascii=ascii_only, allow_nan=False)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(
+            f"A sample cannot be written as JSON: {error}. Without --allow-unsafe-types, a pickle "
+            "is written as its bytes."
+        ) from error

@@ -1,0 +1,81 @@
+"""`verify`: is every shard the file that the index describes?"""
+
+from dataclasses import dataclass
+
+from streaming.format.errors import FormatError
+from streaming.format.hashes import HASHES
+from streaming.storage import NotFoundError, StoreError
+
+from .parallel import for_each
+from .stored import Location, Options, Stored
+from .values import Decoders, Sample
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if the dataset is whole."""
+
+    samples: int
+    shards: int
+    bad: dict[str, str]
+    """The cause for each bad shard, by file name."""
+    unhashed: int
+    """Shards without a hash, in which a changed byte can go unseen."""
+    undecoded: dict[str, str]
+    """Columns that `deep` did not decode, with their encodings."""
+
+    def __bool__(self) -> bool:
+        return not self.bad
+
+
+def verify(
+    data: Location,
+    *,
+    deep: bool = False,
+    allow_unsafe_types: bool = False,
+    workers: int | None = None,
+    storage_options: Options = None,
+) -> Verification:
+    """Check each shard's presence, size, offsets and hashes, and with `deep` decode each sample."""
+    stored = Stored(data, storage_options)
+    index = stored.index
+    decoders = Decoders(index, allow_unsafe_types, as_files=False) if deep else None
+
+    def fault(shard: int) -> str | None:
+        try:
+            if decoders is None:
+                stored.check(shard)
+            else:
+                for row, payload in enumerate(stored.all_rows(shard)):
+                    _load_pixels(decoders.decode(shard, row, payload), row)
+        except NotFoundError:
+            return "it is missing"
+        except (FormatError, StoreError) as error:
+            return str(error)
+        return None
+
+    shards = range(len(index))
+    causes = enumerate(for_each(fault, shards, workers))
+    bad = {stored.name(shard): cause for shard, cause in causes if cause}
+    hashed = sum(
+        any(name in HASHES for file in index.files(shard) if file for name in file.hashes)
+        for shard in shards
+    )
+    undecoded = decoders.undecoded if decoders else {}
+    return Verification(stored.count, len(index), bad, len(index) - hashed, undecoded)
+
+
+def _load_pixels(sample: Sample, row: int) -> None:
+    """Pillow opens a file by its header alone."""
+    for name, value in sample.items():
+        for item in value if isinstance(value, list) else [value]:
+            if type(item).__module__.startswith("PIL."):
+                try:
+                    with item:
+                        item.load()
+                except MemoryError:
+                    raise
+                except Exception as error:  # Pillow's parsers raise many types
+                    raise FormatError(
+                        f"row {row} does not decode: column {name!r}: {error}"
+                    ) from error
