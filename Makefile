@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: servers test lint demo bench peers
+.PHONY: servers test test-stacks lint demo bench peers
 
 test: .venv/ready
 	$(BIN)/python -m pytest -n 2 --ignore tests/stacks $(ARGS)
