@@ -1,32 +1,137 @@
 """From what the user typed to pieces."""
 
+import io
 import logging
-from collections.abc import Callable
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
 
-from ..records import ConvertError
-from .files import extension, local_file
-from .options import ReadOptions
+from streaming.storage import LocalStore, is_url, open_store, redact
+
+from ..records import ConvertError, printable
+from . import huggingface, listing
+from .arrow import table_pieces
+from .delimited import delimited_pieces
+from .files import InputFile
+from .formats import data_among, format_of
+from .json_array import JsonPiece, is_json_lines
+from .legacy import legacy_pieces
+from .listing import Report
+from .media import media_pieces
+from .options import FORMATS, ReadOptions
 from .piece import Piece
+from .shards import shard_pieces
+from .webdataset import TarPiece
 
 _log = logging.getLogger("streaming_writer")
+_Found = Piece | tuple[InputFile, str]
+"""A file with its format, or a piece of a dataset."""
 
 
 def find_pieces(
-    inputs: list[str],
-    options: ReadOptions,
-    piece_bytes: int,
-    report: Callable[[str], object] = _log.warning,
+    inputs: list[str], options: ReadOptions, piece_bytes: int, report: Report = _log.warning
 ) -> list[Piece]:
     """Pieces of about `piece_bytes`. `report` is told, a line at a time, of files left out."""
-    from ..inputs import text_pieces
+    _check(options)
+
+    def tell(line: str) -> None:
+        report(printable(line))
 
     pieces: list[Piece] = []
-    for path in inputs:
-        try:
-            file = local_file(path)
-        except OSError as error:
-            raise ConvertError(str(error)) from error
-        text = extension(path) in (".txt", ".text", ".md")
-        format = options.format or ("text" if text else "jsonl")
-        pieces += text_pieces(file, format, options, piece_bytes)
+    try:
+        found = [item for typed in inputs for item in _find(os.fspath(typed), options, tell)]
+        _report_repeats(found, tell)
+        for format, run in groupby(found, lambda item: isinstance(item, tuple) and item[1]):
+            items = list(run)
+            pieces += [item for item in items if isinstance(item, Piece)]
+            if files := [item[0] for item in items if isinstance(item, tuple)]:
+                pieces += _pieces(files, str(format), options, piece_bytes)
+    except ConvertError:
+        raise
+    except (OSError, ValueError) as error:
+        raise ConvertError(str(error)) from error
+    return pieces
+
+
+def _check(options: ReadOptions) -> None:
+    if options.format not in (None, *FORMATS):
+        raise ConvertError(f"--format {options.format!r} is none of {', '.join(FORMATS)}.")
+    try:
+        io.TextIOWrapper(io.BytesIO(), options.encoding)
+    except LookupError:
+        raise ConvertError(f"--encoding {options.encoding!r} is not a text encoding.") from None
+
+
+def _find(location: str, options: ReadOptions, report: Report) -> Iterator[_Found]:
+    location = os.path.expanduser(location)
+    if not listing.is_pattern(location):
+        if file := listing.one_file(location, options):
+            yield file, format_of(file, options.format)
+        else:
+            yield from _folder(location, options, report)
+        return
+    if is_url(location):
+        files, paths = listing.remote_matches(location, options, report), []
+    else:
+        paths = listing.local_matches(location)
+        files = [file for path in paths if (file := listing.one_file(path, options))]
+    if not files and not paths:
+        raise ConvertError(f"{redact(location)} matches no file. Check the pattern.")
+    if files:
+        yield from data_among(files, redact(location), options.format, report)
+    for path in paths:
+        if not os.path.isfile(path):
+            yield from _folder(path, options, report)
+
+
+def _folder(location: str, options: ReadOptions, report: Report) -> Iterator[_Found]:
+    store = open_store(location, options=options.storage_options)
+    if (saved := huggingface.saved_files(store, options)) is not None:
+        yield from ((file, "arrow") for file in saved)
+    elif options.format == "hf":
+        yield from ((file, "hf") for file in huggingface.loaded_files(location, options))
+    elif isinstance(store, LocalStore) and not store.root.is_dir():
+        hub_like = re.fullmatch(r"\w[\w.-]*/[\w-]+", location)
+        hint = " For a dataset on the Hugging Face hub, pass --format hf." if hub_like else ""
+        raise ConvertError(f"{location}: No such file or directory. Check the path.{hint}")
+    elif (shards := shard_pieces(store, options)) is not None or (
+        shards := legacy_pieces(store, options)
+    ) is not None:
+        yield from shards
+    elif options.format == "mds":
+        raise ConvertError(f"{redact(location)} has no index.json. `mds reindex` rebuilds one.")
+    elif files := listing.files_below(store, location, report):
+        yield from data_among(files, redact(location), options.format, report)
+    else:
+        raise ConvertError(f"{redact(location)} is neither a file nor a folder with files in it.")
+
+
+def _report_repeats(found: list[_Found], report: Report) -> None:
+    sources = [item[0] if isinstance(item, tuple) else item for item in found]
+    counts = Counter(source.identity for source in sources)
+    if repeated := [source.name for source in sources if counts[source.identity] > 1]:
+        report(f"Named more than once, and so converted more than once: {repeated[0]}")
+
+
+def _pieces(files: list[InputFile], format: str, options: ReadOptions, size: int) -> list[Piece]:
+    from ..inputs import text_pieces
+
+    if format in ("csv", "tsv"):
+        return delimited_pieces(files, format, options)
+    if format in ("parquet", "arrow", "hf"):
+        return table_pieces(files, format, options, size)
+    if format in ("image", "audio", "video"):
+        return media_pieces(files, format, options, size)
+    if format == "webdataset":
+        return [TarPiece(file, options) for file in files]
+    if format == "mds":
+        raise ConvertError(f"{files[0].name} is a file. Name the dataset's folder.")
+    pieces: list[Piece] = []
+    for file in files:
+        if format == "json" and not is_json_lines(file, options):
+            pieces.append(JsonPiece(file, options, alone=len(files) == 1))
+        else:
+            pieces += text_pieces(file, "text" if format == "text" else "jsonl", options, size)
     return pieces

@@ -48,6 +48,13 @@ class InputFile:
     def _codec(self) -> str | None:
         return _CODECS.get(os.path.splitext(self.path)[1].lower())
 
+    @property
+    def local_path(self) -> str | None:
+        """Where a library can open the contents by itself, if anywhere."""
+        if isinstance(self.store, LocalStore) and not self.compressed:
+            return str(self.store.root / self.path)
+        return None
+
     def open(self, start: int = 0) -> BinaryIO:
         """The contents, unpacked. Only a file that is not compressed can seek or `start` later."""
         stream = self.open_stored()
@@ -60,6 +67,12 @@ class InputFile:
     def open_stored(self) -> BinaryIO:
         """The bytes as they are stored."""
         return io.BufferedReader(_Stored(self), _BUFFER)
+
+
+def file_in(store: Store, path: str) -> InputFile:
+    """Raises NotFoundError."""
+    stat = with_retries(lambda: store.stat(path), RETRIES)
+    return InputFile(store, path, store.url_of(path), stat)
 
 
 def extension(path: str) -> str:
@@ -171,9 +184,3 @@ class _Unpacked(io.RawIOBase):
     def close(self) -> None:
         self._packed.close()
         super().close()
-
-
-def local_file(path: str) -> InputFile:
-    folder, name = os.path.split(path)
-    store = LocalStore(folder or ".")
-    return InputFile(store, name, path, store.stat(name))

@@ -24,8 +24,9 @@ class ReadOptions:
     decimal: str | None = None
     # Lines to pass over above the header of a CSV or TSV file.
     skip_rows: int = 0
-    # Keep only these columns. (Readers drop the others, and refuse a name that a declared schema
-    # lacks; for JSON Lines and text that is left to the engine.)
+    # Take quotation marks in CSV and TSV files as text, not as quoting.
+    literal_quotes: bool = False
+    # Keep only these columns. (Readers may drop the others early, to save work.)
     keep: tuple[str, ...] | None = None
     # Encodings that override the inferred ones. A CSV column named str here stays text.
     columns: Mapping[str, str] = field(default_factory=dict)

@@ -5,6 +5,10 @@ from collections.abc import Iterator
 
 from ..records import Record, RecordError
 
+MAX_BINARY_BYTES = 1 << 30
+"""The limit on a record in a binary format, which may hold a video."""
+TOO_LARGE = "the record is over the limit of 1 GiB. Split it, or pass --on-error skip."
+
 
 class Piece(ABC):
     """Pickles, and may be read more than once."""

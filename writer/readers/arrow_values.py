@@ -1,0 +1,95 @@
+"""Arrow's types as encodings, and its arrays as values."""
+
+import json
+from decimal import Decimal
+from typing import Any
+
+from streaming._extras import require
+
+_MEDIA = ("Image", "Audio", "Video", "Pdf")
+_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+
+
+def pyarrow(module: str = "pyarrow") -> Any:
+    return require(module, extra="tables", purpose="Reading Parquet or Arrow")
+
+
+def media_columns(schema: Any) -> dict[str, str]:
+    """The columns in which `datasets` keeps files, as {bytes, path}, with their kinds."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            name: feature["_type"]
+            for name, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") in _MEDIA and name in schema.names
+        }
+    except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
+        return {}
+
+
+def encoding_of(kind: Any, has_nulls: bool) -> str | None:
+    """None where that is better inferred from the values."""
+    types = pyarrow().types
+    if types.is_dictionary(kind):
+        kind = kind.value_type
+    if types.is_integer(kind) or types.is_floating(kind):
+        name = kind.to_pandas_dtype().__name__
+        return "json" if has_nulls else "int" if name == "int64" else str(name)
+    if str(kind) in ("string", "large_string", "string_view"):
+        return "json" if has_nulls else "str"
+    if is_binary(kind) and not has_nulls:
+        return "bytes"
+    return "json" if types.is_boolean(kind) else None
+
+
+def is_binary(kind: Any) -> bool:
+    return str(kind).startswith(("binary", "large_binary", "fixed_size_binary"))
+
+
+def depth(kind: Any) -> int:
+    levels, level = 0, [kind]
+    while level := [t.field(n).type for t in level for n in range(t.num_fields)]:
+        levels += 1
+    return levels
+
+
+def values_of(array: Any) -> list[Any]:
+    pa = pyarrow()
+    types, kind = pa.types, array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        if kind.extension_name == "arrow.uuid":
+            return [value and str(value) for value in array.to_pylist()]
+        if kind.extension_name == "arrow.fixed_shape_tensor" and not array.null_count:
+            return list(array.to_numpy_ndarray())
+        return values_of(array.storage)
+    if types.is_duration(kind):
+        counts = array.cast(pa.int64()).to_pylist()
+        return [c if c is None else _duration(c, _DIGITS[kind.unit]) for c in counts]
+    if (types.is_timestamp(kind) or types.is_time64(kind)) and kind.unit == "ns":
+        return [_precise_time(array.slice(row, 1)) for row in range(len(array))]
+    if types.is_float16(kind):
+        array = array.cast(pa.float32())
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and (types.is_integer(kind.value_type) or types.is_floating(kind.value_type)):
+        return [_numbers(row.values) for row in array]
+    return list(array.to_pylist())
+
+
+def _numbers(row: Any) -> Any:
+    if row is None:
+        return None
+    return row.to_pylist() if row.null_count else row.to_numpy()
+
+
+def _duration(count: int, digits: int) -> str:
+    return f"{'-' if count < 0 else ''}PT{Decimal(abs(count)).scaleb(-digits):f}S"
+
+
+def _precise_time(one: Any) -> Any:
+    """As text where Python's types, which stop at microseconds, would drop digits."""
+    pa = pyarrow()
+    is_time = pa.types.is_time64(one.type)
+    try:
+        return one.cast(pa.time64("us") if is_time else pa.timestamp("us", one.type.tz))[0].as_py()
+    except pa.ArrowInvalid:
+        return one.cast(pa.string())[0].as_py().replace(" ", "T")
