@@ -1,7 +1,8 @@
-"""One line of JSON Lines."""
+"""Parsing JSON Lines."""
 
 import json
 import math
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -9,8 +10,23 @@ import msgspec
 from .records import MAX_NESTING
 
 _decode = msgspec.json.Decoder().decode
+_decode_object = msgspec.json.Decoder(dict).decode
+_NESTED = {dict, list}
 _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
 _ONE_PER_LINE = "JSON Lines has one whole {...} object on each line, and nothing around them."
+
+
+def parse_lines(lines: list[bytes]) -> list[dict[str, Any]] | None:
+    """All at once, or None if any of them needs the closer look of `parse_line`."""
+    try:
+        records = list(map(_decode_object, lines))
+        if not _NESTED.isdisjoint(map(type, chain.from_iterable(map(dict.values, records)))):
+            for data, record in zip(lines, records, strict=True):
+                if len(data) > 2 * MAX_NESTING:
+                    _check_nesting(data, record)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+    return records if all(records) else None
 
 
 def parse_line(data: bytes) -> dict[str, Any]:
@@ -27,7 +43,7 @@ def parse_line(data: bytes) -> dict[str, Any]:
         raise ValueError(f"this is {found}. {_ONE_PER_LINE}")
     if not record:
         raise ValueError("the object is empty. Remove the line, or pass --on-error skip.")
-    if not {dict, list}.isdisjoint(map(type, record.values())):
+    if not _NESTED.isdisjoint(map(type, record.values())):
         _check_nesting(data, record)
     return record
 
@@ -60,10 +76,13 @@ def _finite(digits: str) -> float:
 
 
 def _check_nesting(data: bytes, record: dict[str, Any]) -> None:
-    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+    # Counting brackets is the quicker test for many small values, walking for a long text.
+    if list in map(type, record.values()) and data.count(b"[") + data.count(b"{") <= MAX_NESTING:
         return
     level: list[Any] = [record]
     for _ in range(MAX_NESTING):
+        if not level:
+            return
         level = [
             child
             for parent in level

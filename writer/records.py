@@ -1,5 +1,6 @@
 """What readers hand over, and what is raised for input that cannot be converted."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 MAX_RECORD_CHARACTERS = 64 << 20
@@ -25,7 +26,16 @@ class Record(NamedTuple):
     """What `line` counts: "line", "row", "sample" and so on."""
 
 
+class Excerpt(str):
+    """The name of a file that is read from its middle, and whose lines count from there."""
+
+    lines_before: Callable[[], int]
+    """Reads all that comes before, so only an error calls it."""
+
+
 def bad_record(file: str, line: int, problem: str, unit: str = "line") -> RecordError:
+    if isinstance(file, Excerpt):
+        line += file.lines_before()
     return RecordError(f"{file}, {unit} {line}: {problem}")
 
 

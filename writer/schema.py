@@ -1,75 +1,92 @@
 """Columns: inferred from the first records, and held to for all the rest."""
 
 import re
-import reprlib
-import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
-from .records import MAX_COLUMNS, ConvertError, Record, RecordError, bad_record
-from .values import fits, fitter
+import numpy as np
 
-# The narrowest first. What none of these holds is stored as json, which holds anything.
-_INFERRED = ("str", "int", "str_int", "float64")
+from .arrays import FLOATS, INTEGERS
+from .records import MAX_COLUMNS, ConvertError, Record, bad_record
+from .values import PNG_MODES, fits, is_image, jpeg_source
+
+_WIDTHS = [f"ndarray:{dtype}" for dtype in ("int8", "int16", "int32", "int64", "uint64")]
+NARROWED = {
+    "input_ids": _WIDTHS[2:],
+    "attention_mask": _WIDTHS,
+    "special_tokens_mask": _WIDTHS,
+    "token_type_ids": _WIDTHS,
+}
+"""The encodings to try for these columns, the narrowest first."""
 
 
-class Schema:
-    def __init__(self, head: Sequence[Record], overrides: Mapping[str, str]) -> None:
-        seen: dict[str, list[Any]] = defaultdict(list)
-        for record in head:
-            for name, value in record.values.items():
-                seen[name].append(value)
-            if len(seen) > MAX_COLUMNS:
-                raise ConvertError(
-                    f"{record.file}, line {record.line}: more than the limit of {MAX_COLUMNS} "
-                    "columns. Nest the keys that vary under one key."
-                )
-        inferred = {
-            name: _narrowest(values) if len(values) == len(head) else "json"
-            for name, values in seen.items()
-        }
-        self.columns = {**inferred, **overrides}
-        self._fitters = {name: fitter(encoding) for name, encoding in self.columns.items()}
-        self._unseen = overrides.keys() - seen.keys()
-        self._found = list(seen)
-
-    def sample(self, record: Record) -> dict[str, Any]:
-        """The record's values, ready to write. Raises RecordError where one would change."""
-        values = record.values
-        if not values.keys() <= self._fitters.keys():
-            name = next(name for name in values if name not in self._fitters)
-            problem = f"column {name!r} is in none of the first records. {_cure(name, 'json')}"
-            raise bad_record(record.file, record.line, problem)
-        if self._unseen:
-            self._unseen -= values.keys()
-        sample = {}
-        for name, fit in self._fitters.items():
-            try:
-                sample[name] = fit(values.get(name))
-            except (ValueError, ArithmeticError):
-                raise self._misfit(record, name) from None
-        return sample
-
-    def check_all_columns_were_seen(self) -> None:
-        if self._unseen:
-            raise ConvertError(
-                f"--columns names {min(self._unseen)!r}, which no record has. The first records "
-                f"have {_listed(self._found)}."
+def infer(head: Sequence[Record], declared: Mapping[str, str]) -> dict[str, str]:
+    """What the format declares is used where the values allow it."""
+    seen: dict[str, list[Any]] = defaultdict(list)
+    for record in head:
+        for name, value in record.values.items():
+            seen[name].append(value)
+        if len(seen) > MAX_COLUMNS:
+            problem = (
+                f"more than the limit of {MAX_COLUMNS} columns. Nest the keys that vary under one "
+                "key, or choose some with --keep."
             )
+            raise ConvertError(str(bad_record(record.file, record.line, problem, record.unit)))
+    columns = {}
+    for name, values in seen.items():
+        if len(values) < len(head):
+            values.append(None)
+        first = [*NARROWED.get(name, ()), *([declared[name]] if name in declared else [])]
+        columns[name] = first_fit(first, values) or narrowest(values)
+    return columns
 
-    def _misfit(self, record: Record, name: str) -> RecordError:
-        encoding = self.columns[name]
-        if name not in record.values:
-            problem = f"column {name!r} is missing; the record has {_listed(list(record.values))}"
-            wider = "json"
-        else:
-            value = record.values[name]
-            shown = "null" if value is None else reprlib.repr(value)
-            problem = f"column {name!r} is {encoding}, which cannot hold {shown}"
-            numeric = encoding.startswith(("int", "uint", "float"))
-            wider = _narrowest([0.5 if "float" in encoding else 0, value]) if numeric else "json"
-        return bad_record(record.file, record.line, f"{problem}. {_cure(name, wider)}")
+
+def narrowest(values: list[Any]) -> str:
+    """A pickle is the last resort: no other encoding holds, say, both bytes and None."""
+    candidates = [*_by_type(values), "str", "int", "str_int", "float64", "bytes", "json"]
+    if encoding := first_fit(candidates, values):
+        return encoding
+    # A value that is bad in itself is reported with its record, and decides nothing.
+    sound = [value for value in values if not _is_malformed(value)]
+    return "pkl" if len(sound) == len(values) else narrowest(sound)
+
+
+def first_fit(encodings: Sequence[str], values: list[Any]) -> str | None:
+    if not values or any(value is None for value in values):
+        encodings = [e for e in encodings if not values or e in ("json", "pkl")]
+    for encoding in encodings:
+        # The format's word is taken for image files, so that a damaged one is a bad record.
+        files = encoding in ("jpeg", "png")
+        if all((files and type(value) is bytes) or fits(encoding, value) for value in values):
+            return encoding
+    return None
+
+
+def _is_malformed(value: Any) -> bool:
+    return not fits("json", value) and (isinstance(value, str) or not fits("pkl", value))
+
+
+def _by_type(values: list[Any]) -> list[str]:
+    if not values:
+        return []
+    if all(isinstance(value, (np.ndarray, np.number)) for value in values):
+        dtype, *others = {value.dtype.name for value in values}
+        if others or dtype not in INTEGERS + FLOATS:
+            return ["ndarray"]
+        return [f"ndarray:{dtype}", dtype]
+    if all(isinstance(value, Decimal) for value in values):
+        return ["str_decimal"]
+    if all(map(is_image, values)):
+        if all(map(jpeg_source, values)):
+            return ["jpeg"]
+        return ["png" if all(value.mode in PNG_MODES for value in values) else "pil"]
+    if all(isinstance(value, list) for value in values):
+        items = [item for value in values for item in value[:1]]
+        if items and all(map(is_image, items)):
+            return ["list[png]", "list[pil]"]
+    return []
 
 
 def parse_columns(text: str) -> dict[str, str]:
@@ -84,15 +101,3 @@ def parse_columns(text: str) -> dict[str, str]:
             )
         columns[name] = encoding
     return columns
-
-
-def _narrowest(values: list[Any]) -> str:
-    return next((e for e in _INFERRED if all(fits(e, value) for value in values)), "json")
-
-
-def _cure(name: str, encoding: str) -> str:
-    return f"To keep it, pass --columns {shlex.quote(f'{name}={encoding}')}"
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(map(reprlib.repr, names[:20])) + (", ..." if len(names) > 20 else "")
