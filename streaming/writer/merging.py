@@ -10,7 +10,7 @@ from typing import Any
 from streaming.format.errors import FormatError
 from streaming.format.index import INDEX_NAME
 from streaming.storage import NotFoundError, Store, is_url, open_store, redact
-from streaming.writer.index_files import (
+from streaming.writer.folder_contents import (
     Entry,
     entries_of,
     file_sizes,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from streaming.storage import LocalStore, NotFoundError, open_store
 from streaming.storage.retry import with_retries
-from streaming.writer.index_files import RETRIES
+from streaming.writer.folder_contents import RETRIES
 
 from .stored import Options
 

@@ -12,7 +12,13 @@ from streaming.format.index import INDEX_NAME
 from streaming.format.index_parser import parse_index
 from streaming.format.shard_layout import check_table, table_size
 from streaming.storage import NotFoundError, Store, open_store
-from streaming.writer.index_files import Entry, file_sizes, index_if_any, index_text, replace_index
+from streaming.writer.folder_contents import (
+    Entry,
+    file_sizes,
+    index_if_any,
+    index_text,
+    replace_index,
+)
 
 from .overview import describe
 from .parallel import for_each
@@ -20,7 +26,7 @@ from .shard_stream import Reader, download, hashing
 from .stored import Location, Options
 
 _NAME = re.compile(r"(shard\.([0-9]{5,})((?:\.[0-9a-f]+)*)\.mds)(?:\.(br|bz2|gz|snappy|zstd))?")
-_TAG_LENGTH = 12
+_STEP = re.compile(r"[0-9]{3,6}")
 _MAX_CONFIG_BYTES = 64 << 20
 _CONFIG_KEYS = (
     *("column_encodings", "column_names", "column_sizes", "compression"),
@@ -76,12 +82,14 @@ def _in_order(store: Store, sizes: dict[str, int], allow_gaps: bool) -> list[str
             f"{store.url} holds no MDS shards. If they are in folders below it, reindex each "
             "folder that lacks an index, then run `mds merge`."
         )
+    # A conversion counts a number's shards from .000. Any other field tags an append or attempt.
+    counted = {match[2] for match in matches.values() if re.search(r"\.0\d\d\b", match[3])}
     by_number = defaultdict(list)
     for match in matches.values():
         fields = match[3].split(".")[1:]
-        tags = tuple(field for field in fields if len(field) >= _TAG_LENGTH)
-        steps = [int(field) for field in fields if len(field) < _TAG_LENGTH and field.isdecimal()]
-        by_number[int(match[2])].append((steps, tags, match[0]))
+        steps = [field for field in fields if match[2] in counted and _STEP.fullmatch(field)]
+        tags = tuple(field for field in fields if field not in steps)
+        by_number[int(match[2])].append((list(map(int, steps)), tags, match[0]))
     names: list[str] = []
     rivals, gaps, expected = [], [], 0
     for number, group in sorted(by_number.items()):

@@ -8,7 +8,7 @@ from streaming.format.hashes import HASHES, new_hash
 from streaming.format.index import FileInfo
 from streaming.storage import Download, FileStat, Store, StoreError, TransientError
 from streaming.storage.retry import with_retries
-from streaming.writer.index_files import RETRIES
+from streaming.writer.folder_contents import RETRIES
 
 _PIECE = 1 << 18
 

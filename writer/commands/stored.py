@@ -16,7 +16,7 @@ from streaming.format.index import FileInfo
 from streaming.format.index_parser import parse_index
 from streaming.format.shard_layout import check_table, table_size
 from streaming.storage import NotFoundError, open_store
-from streaming.writer.index_files import RETRIES, read_index
+from streaming.writer.folder_contents import RETRIES, read_index
 
 from .shard_stream import Reader, checked, download
 
