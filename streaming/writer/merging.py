@@ -78,11 +78,11 @@ def merge_parts(
     if difference := _column_difference(found):
         on_mixed_columns(difference)
     text = index_text(entries, home.url_of(INDEX_NAME))
-    olds = [(store, *index_if_any(store)) for store in (stores if write_copy else [home])]
-    for store, old, _ in olds:
+    olds = [(store, index_if_any(store)) for store in (stores if write_copy else [home])]
+    for store, (old, _) in olds:
         if old is not None and not overwrite:
             _check_nothing_dropped(store, old, entries)
-    for store, old, version in olds:
+    for store, (old, version) in olds:
         if old != text:
             replace_index(store, text, version)
     return text
@@ -94,7 +94,7 @@ def _in_parallel(read: Callable[[Any], Part], parts: Sequence[Any]) -> list[Part
 
 
 def _name(entry: Entry) -> str:
-    return posixpath.normpath(entry["raw_data"]["basename"])
+    return posixpath.normpath(str(entry["raw_data"]["basename"]))
 
 
 def _files(entry: Entry) -> list[Entry]:

@@ -138,6 +138,7 @@ A, B = "a1b2c3d4e5f6", "001122334455"
     [
         (["00000.000", "00000.001", "00001.000", f"00003.{A}", f"00004.{B}"], None),
         (["00000.1f", "00001.1f"], None),
+        (["00000.00000", "00000.00001", f"00002.00000.{B}", f"00002.00001.{B}"], None),
         (["00000.123", "00001.123"], None),
         (["00000.1f", "00000.20"], "shard.00000.1f.mds, shard.00000.20.mds"),
         (["00000.000", "00000.002"], "before shard.00000.002.mds"),
@@ -197,3 +198,12 @@ def test_with_the_peer(tmp_path):
         print([dataset[n]["id"] for n in range(dataset.num_samples)])
     """
     assert json.loads(run_peer(code, data).splitlines()[-1]) == expected
+
+
+def test_reindex_after_conversions_and_appends(mds, tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(sample(n)) + "\n" for n in range(200)))
+    for flags in ([], ["--append"], ["--append"]):
+        assert mds("convert", "a.jsonl", "d", "--size-limit", "1kb", *flags).error is None
+    original = json.loads(read("d", "index.json"))["shards"]
+    reindex("d", overwrite=True)
+    assert len(original) > 9 and json.loads(read("d", "index.json"))["shards"] == original

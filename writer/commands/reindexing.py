@@ -82,14 +82,14 @@ def _in_order(store: Store, sizes: dict[str, int], allow_gaps: bool) -> list[str
             f"{store.url} holds no MDS shards. If they are in folders below it, reindex each "
             "folder that lacks an index, then run `mds merge`."
         )
-    # A conversion counts a number's shards from .000. Any other field tags an append or attempt.
-    counted = {match[2] for match in matches.values() if re.search(r"\.0\d\d\b", match[3])}
+    # A conversion counts a number's shards from zero, padded. Other fields are tags.
+    counted = {match[2] for match in matches.values() if re.search(r"\.0\d{2,5}\b", match[3])}
     by_number = defaultdict(list)
     for match in matches.values():
         fields = match[3].split(".")[1:]
-        steps = [field for field in fields if match[2] in counted and _STEP.fullmatch(field)]
-        tags = tuple(field for field in fields if field not in steps)
-        by_number[int(match[2])].append((list(map(int, steps)), tags, match[0]))
+        counts = [field for field in fields if match[2] in counted and _STEP.fullmatch(field)]
+        tags = tuple(field for field in fields if field not in counts)
+        by_number[int(match[2])].append((list(map(int, counts)), tags, match[0]))
     names: list[str] = []
     rivals, gaps, expected = [], [], 0
     for number, group in sorted(by_number.items()):

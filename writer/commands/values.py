@@ -32,7 +32,7 @@ class Decoders:
 
     def decode(self, shard: int, row: int, data: bytes) -> Sample:
         try:
-            return self._decoders[self._index.schema_ids[shard]].decode(data)
+            return self._decoders[int(self._index.schema_ids[shard])].decode(data)
         except FormatError as error:
             raise FormatError(f"row {row} does not decode: {error}") from error
 
