@@ -32,7 +32,7 @@ def spark(s3_server):
 
 def test_every_inferred_type_survives_on_s3(spark, s3):
     schema = "byte byte, `a.b` short, f float, d decimal(5,2), s string, raw binary, ids array<int>"
-    rows = [(-n, -300, n / 4, Decimal("1.50"), "é" * n, b"\0" * n, [n] * n) for n in range(7)]
+    rows = [(-n, -300, n / 4, Decimal("1.50"), "é" * n, b"\0" * n, [n] * (n + 1)) for n in range(7)]
     options = {"out": s3, "storage_options": {"endpoint_url": os.environ["S3_ENDPOINT_URL"]}}
     frame = spark.createDataFrame(rows, schema)
     assert dataframe_to_mds(frame, mds_kwargs=options) == ("", s3)
