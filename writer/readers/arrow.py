@@ -13,7 +13,6 @@ from . import arrow_files
 from .arrow_files import Span
 from .arrow_values import depth, encoding_of, is_binary, media_columns, values_of
 from .files import InputFile
-from .media import image_value
 from .options import ReadOptions
 from .piece import MAX_BINARY_BYTES, TOO_LARGE, Piece
 
@@ -56,7 +55,7 @@ def table_pieces(
         }
         for field in fields:
             encoding = encoding_of(field.type, field.name in with_nulls)
-            if field.name in media and field.name not in with_nulls:
+            if field.name in media:
                 encoding = "jpeg" if media[field.name] == "Image" else "bytes"
             seen.setdefault(field.name, []).append(encoding)
         binary = media or any(is_binary(field.type) for field in fields)
@@ -72,7 +71,7 @@ def table_pieces(
 def _common(encodings: set[str | None], in_every_file: bool) -> str | None:
     if len(encodings) == 1 and in_every_file:
         return encodings.pop()
-    if encodings & {None, "bytes", "jpeg"}:
+    if encodings & {"bytes", "jpeg"} or encodings == {None}:
         return None
     if in_every_file and encodings <= {"float16", "float32", "float64"}:
         return "float64"
@@ -102,14 +101,6 @@ class TablePiece(Piece):
     def columns(self) -> dict[str, str]:
         return dict(self._table.declared)
 
-    def encoded(self) -> frozenset[str]:
-        table = self._table
-        return frozenset(
-            name
-            for name in table.media
-            if name in table.declared and table.options.columns.get(name) != "pil"
-        )
-
     def records(self) -> Iterator[Record | RecordError]:
         table, row = self._table, self._span.first_row
         if table.format == "parquet":
@@ -130,7 +121,7 @@ class TablePiece(Piece):
             for name in table.names:
                 columns[name] = values_of(batch.column(name))
                 if name in table.media:
-                    columns[name] = [self._file(name, entry) for entry in columns[name]]
+                    columns[name] = [self._file(entry) for entry in columns[name]]
         except (ValueError, OverflowError) as error:
             if count == 1:
                 where = f"column {name!r}: " if name else ""
@@ -143,7 +134,7 @@ class TablePiece(Piece):
             values = {name: column[row] for name, column in columns.items()} | table.partition
             yield Record(self.name, before + row + 1, size // count, values, "row")
 
-    def _file(self, column: str, entry: dict[str, Any] | None) -> Any:
+    def _file(self, entry: dict[str, Any] | None) -> Any:
         if entry is None:
             return None
         table, data = self._table, entry.get("bytes")
@@ -157,6 +148,4 @@ class TablePiece(Piece):
             files = require("datasets.utils.file_utils", extra="datasets", purpose="A media column")
             with files.xopen(entry["path"], "rb") as file:
                 data = file.read()
-        if table.media[column] == "Image":
-            return image_value(data, table.options.columns.get(column, "jpeg"))
         return data

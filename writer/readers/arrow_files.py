@@ -61,12 +61,13 @@ def parquet_layout(file: InputFile, piece_bytes: int) -> Layout:
     with _opened(file, "Parquet") as source:
         parquet = _parquet(source)
         schema, metadata = parquet.schema_arrow, parquet.metadata
-    with_nulls, spans, row = set(), list[Span](), 0
+    with_nulls, spans, row = set[str](), list[Span](), 0
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
         for column in map(group.column, range(group.num_columns)):
             if column.is_stats_set and column.statistics.null_count:
-                with_nulls.add(column.path_in_schema)
+                # An empty list counts as a null too.
+                with_nulls |= {column.path_in_schema, column.path_in_schema.partition(".")[0]}
         if not spans or (spans[-1].size >= piece_bytes and not file.compressed):
             spans.append(Span(row, 0, []))
         first, size, groups, row_bytes = spans[-1]

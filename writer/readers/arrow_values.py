@@ -32,14 +32,14 @@ def encoding_of(kind: Any, has_nulls: bool) -> str | None:
     types = pyarrow().types
     if types.is_dictionary(kind):
         kind = kind.value_type
-    if types.is_integer(kind) or types.is_floating(kind):
-        name = kind.to_pandas_dtype().__name__
-        return "json" if has_nulls else "int" if name == "int64" else str(name)
-    if str(kind) in ("string", "large_string", "string_view"):
-        return "json" if has_nulls else "str"
-    if is_binary(kind) and not has_nulls:
+    if is_binary(kind):
         return "bytes"
-    return "json" if types.is_boolean(kind) else None
+    if has_nulls or types.is_boolean(kind):
+        return "json"
+    if types.is_integer(kind) or types.is_floating(kind):
+        name = "float" if types.is_floating(kind) else str(kind).rstrip("0123456789")
+        return "int" if types.is_int64(kind) else f"{name}{kind.bit_width}"
+    return "str" if str(kind) in ("string", "large_string", "string_view") else None
 
 
 def is_binary(kind: Any) -> bool:

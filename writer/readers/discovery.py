@@ -14,7 +14,7 @@ from ..records import ConvertError, printable
 from . import huggingface, listing
 from .arrow import table_pieces
 from .delimited import delimited_pieces
-from .files import InputFile
+from .files import InputFile, Pipe
 from .formats import data_among, format_of
 from .json_array import JsonPiece, is_json_lines
 from .legacy import legacy_pieces
@@ -68,7 +68,13 @@ def _find(location: str, options: ReadOptions, report: Report) -> Iterator[_Foun
     location = os.path.expanduser(location)
     if not listing.is_pattern(location):
         if file := listing.one_file(location, options):
-            yield file, format_of(file, options.format)
+            format = format_of(file, options.format)
+            if isinstance(file, Pipe) and format not in ("jsonl", "text"):
+                raise ConvertError(
+                    f"{location} is a pipe, which works only with --format jsonl or text. Save "
+                    "its data to a file first."
+                )
+            yield file, format
         else:
             yield from _folder(location, options, report)
         return
@@ -82,7 +88,7 @@ def _find(location: str, options: ReadOptions, report: Report) -> Iterator[_Foun
     if files:
         yield from data_among(files, redact(location), options.format, report)
     for path in paths:
-        if not os.path.isfile(path):
+        if os.path.isdir(path) or not os.path.exists(path):
             yield from _folder(path, options, report)
 
 

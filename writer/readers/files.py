@@ -69,6 +69,13 @@ class InputFile:
         return io.BufferedReader(_Stored(self), _BUFFER)
 
 
+class Pipe(InputFile):
+    """Has no size, and can be read only once."""
+
+    def open_stored(self) -> BinaryIO:
+        return open(self.name, "rb")
+
+
 def file_in(store: Store, path: str) -> InputFile:
     """Raises NotFoundError."""
     stat = with_retries(lambda: store.stat(path), RETRIES)

@@ -13,7 +13,6 @@ from streaming.storage import NotFoundError, Store
 from ..jsonl import parse_line
 from ..records import MAX_COLUMNS, ConvertError, Record, RecordError, bad_record
 from .files import InputFile, file_in
-from .media import image_value
 from .options import ReadOptions
 from .piece import MAX_BINARY_BYTES, TOO_LARGE, Piece
 
@@ -79,9 +78,6 @@ class LegacyPiece(Piece):
     def columns(self) -> dict[str, str]:
         return dict(self._columns)
 
-    def encoded(self) -> frozenset[str]:
-        return frozenset(n for n, e in self._columns.items() if e in ("bytes", "jpeg", "png"))
-
     def records(self) -> Iterator[Record | RecordError]:
         head, left = struct.Struct(f"<{len(self._fields)}q"), self.size
         try:
@@ -125,7 +121,7 @@ class LegacyPiece(Piece):
 
 def _value(data: bytes, encoding: str) -> Any:
     if encoding in ("bytes", "jpeg", "png", "pil"):
-        return image_value(data, encoding)
+        return data
     if encoding.startswith(("int", "uint", "str_int")):
         # Writers of that time stored either digits or an int64.
         if len(data) == 8 and not re.fullmatch(rb"-?[0-9]+", data):

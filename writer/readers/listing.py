@@ -22,7 +22,7 @@ from streaming.storage.redaction import split_url
 from streaming.storage.retry import with_retries
 
 from ..records import ConvertError
-from .files import RETRIES, InputFile, file_in
+from .files import RETRIES, InputFile, Pipe, file_in
 from .options import ReadOptions
 
 Report = Callable[[str], object]
@@ -45,11 +45,10 @@ def one_file(location: str, options: ReadOptions) -> InputFile | None:
     if not is_url(location):
         if os.path.isdir(location) or not os.path.exists(location):
             return None
-        if not os.path.isfile(location):
-            raise ConvertError(f"{location} is a pipe or a device. Save its data to a file first.")
         folder, name = os.path.split(location)
         store: Store = LocalStore(folder or ".")
-        return InputFile(store, name, location, store.stat(name))
+        kind = InputFile if os.path.isfile(location) else Pipe
+        return kind(store, name, location, store.stat(name))
     start, login, place, query = split_url(location)
     folder, _, name = place.rpartition("/")
     if not name or not folder:

@@ -12,7 +12,6 @@ import numpy as np
 from ..jsonl import parse_line
 from ..records import MAX_COLUMNS, MAX_RECORD_CHARACTERS, ConvertError, Record, RecordError
 from .files import InputFile
-from .media import image_value
 from .options import ReadOptions
 from .piece import MAX_BINARY_BYTES, TOO_LARGE, Piece
 from .text import TOO_LONG
@@ -39,9 +38,6 @@ class TarPiece(Piece):
             for name in sorted(set.intersection(*heads) if heads else ())
             if (kind := name.rpartition(".")[2]) in _IMAGES and self._options.keeps(name)
         }
-
-    def encoded(self) -> frozenset[str]:
-        return frozenset(n for n in self.columns() if self._options.columns.get(n) != "pil")
 
     def records(self) -> Iterator[Record | RecordError]:
         samples = groupby(self._members(), lambda found: found[0])
@@ -88,8 +84,6 @@ class TarPiece(Piece):
         kind, asked = column.rpartition(".")[2], self._options.columns.get(column)
         if asked == "bytes":
             return data
-        if kind in _IMAGES:
-            return image_value(data, asked or _IMAGES[kind])
         if kind == "npy":
             return np.load(io.BytesIO(data), allow_pickle=False)
         if asked != "str" and kind not in ("json", *_TEXTS, *_INTEGERS):
