@@ -151,3 +151,14 @@ def test_a_changed_file_has_another_identity_and_is_not_read(tmp_path):
     assert before.identity != after.identity
     with pytest.raises(ConvertError, match="changed"):
         list(before.records())
+
+
+def test_a_glob_keeps_one_order_over_files_and_folders(tmp_path):
+    fill(tmp_path, {"1/a.csv": b"n\n1", "2.csv": b"n\n2", "3/a.csv": b"n\n3", "4/a.bak": b""})
+    assert numbers(tmp_path / "*") == [1, 2, 3]
+
+
+def test_split_is_not_ignored_on_a_plain_folder(tmp_path):
+    fill(tmp_path, {"train/a.csv": b"n\n1", "test/a.csv": b"n\n2"})
+    with pytest.raises(ConvertError, match="--split"):
+        read(tmp_path, split="train")

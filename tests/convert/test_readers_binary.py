@@ -94,6 +94,7 @@ def test_a_late_null_or_empty_list_is_foreseen_and_partitions_are_columns(tmp_pa
     for folder, table in (("lang=de", early), ("lang=en", late)):
         (tmp_path / "in" / folder).mkdir(parents=True)
         pq.write_table(table, tmp_path / "in" / folder / "a.parquet")
+    assert read(tmp_path / "in/*en/*.parquet")[0]["lang"] == "en"
     assert converted(tmp_path / "in", tmp_path / "out")[-2:] == [
         {"n": 10_999, "list": [1], "lang": "de"},
         {"n": None, "list": [], "lang": "en"},

@@ -145,3 +145,9 @@ def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch, name, text):
         monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 1000)
     with pytest.raises(ConvertError, match="over the limit"):
         read(saved(tmp_path, name, text))
+
+
+def test_a_total_that_turns_numbers_into_text_is_reported(tmp_path, caplog):
+    path = saved(tmp_path, "a.csv", "id,n\n1,5\n2,6\nTotal,11\n")
+    assert [row["id"] for row in read(path)] == ["1", "2", "Total"]
+    assert "'id' is mostly numbers, but is kept as text because of 'Total'" in caplog.text

@@ -125,3 +125,10 @@ def number_with_comma(cells: Collection[str]) -> str | None:
     if all(_WITH_COMMA.fullmatch(text) for text in filled):
         return next((text for text in filled if text.count(",") == 1), None)
     return None
+
+
+def odd_one_out(cells: Collection[str], decimal_comma: bool) -> str | None:
+    """An example of what is not a number, if most are: a total, a unit or n/a, perhaps."""
+    number = Kind("any float", True, decimal_comma)
+    odd = [cell for cell in cells if not number.fits(cell)]
+    return odd[0] if odd and 2 * len(odd) < sum(bool(cell.strip()) for cell in cells) else None

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..records import ConvertError, Record, RecordError, bad_record
-from .cells import Kind, asked_for, infer, number_with_comma
+from .cells import Kind, asked_for, infer, number_with_comma, odd_one_out
 from .files import InputFile
+from .listing import Report
 from .options import ReadOptions
 from .piece import Piece
 from .rows import SEPARATORS, Rows
@@ -17,7 +18,9 @@ _SAMPLED_FILES = 64
 _SAMPLED_CHARACTERS = 4 << 20
 
 
-def delimited_pieces(files: list[InputFile], format: str, options: ReadOptions) -> list[Piece]:
+def delimited_pieces(
+    files: list[InputFile], format: str, options: ReadOptions, report: Report
+) -> list[Piece]:
     if options.decimal not in (None, ".", ","):
         raise ConvertError(f"--decimal {options.decimal!r} is neither '.' nor ','.")
     sampled = files[:: -(-len(files) // _SAMPLED_FILES)]
@@ -31,6 +34,13 @@ def delimited_pieces(files: list[InputFile], format: str, options: ReadOptions) 
         for name, column in found.items():
             cells[name].update(dict.fromkeys(column))
     kinds = {name: infer(column, comma) for name, column in cells.items()}
+    for name, kind in kinds.items():
+        undecided = kind.name == "str" and options.keeps(name) and name not in options.columns
+        if undecided and (odd := odd_one_out(cells[name], comma)):
+            report(
+                f"Column {name!r} is mostly numbers, but is kept as text because of "
+                f"{reprlib.repr(odd)}. With {_flag(name, 'float64')}, such rows are bad records."
+            )
     declared = {
         name: kind.encoding if all(name in header for header in headers) else "json"
         for name, kind in kinds.items()
@@ -64,10 +74,12 @@ def _refuse_ambiguity(file: InputFile, found: dict[str, list[str]], options: Rea
         if name in options.columns or not options.keeps(name):
             continue
         if options.decimal is None and (example := number_with_comma(cells)):
+            cure = "If the comma is their decimal mark, pass --decimal ','."
+            if "." in example:
+                cure = "Save them with no mark between thousands."
             raise ConvertError(
-                f"{file.name}: column {name!r} holds numbers such as {example[:40]!r}. If the "
-                "comma is their decimal mark, pass --decimal ','. To keep them as text, pass "
-                f"{_flag(name, 'str')}"
+                f"{file.name}: column {name!r} holds numbers such as {example[:40]!r}. {cure} To "
+                f"keep them as text, pass {_flag(name, 'str')}"
             )
         if len(found) == 1 and len(cells) > 1 and not options.delimiter:
             for separator in SEPARATORS[1:]:

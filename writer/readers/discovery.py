@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from streaming.storage import LocalStore, is_url, open_store, redact
+from streaming.storage import LocalStore, Store, is_url, open_store, redact
 
 from ..records import ConvertError, printable
 from . import huggingface, listing
@@ -33,7 +33,7 @@ _Found = Piece | tuple[InputFile, str]
 def find_pieces(
     inputs: list[str], options: ReadOptions, piece_bytes: int, report: Report = _log.warning
 ) -> list[Piece]:
-    """Pieces of about `piece_bytes`. `report` is told, a line at a time, of files left out."""
+    """Pieces of about `piece_bytes`. `report` is told of files left out and other surprises."""
     _check(options)
 
     def tell(line: str) -> None:
@@ -43,11 +43,17 @@ def find_pieces(
     try:
         found = [item for typed in inputs for item in _find(os.fspath(typed), options, tell)]
         _report_repeats(found, tell)
+        formats = {item[1] for item in found if isinstance(item, tuple)}
+        if (options.split or options.config) and formats.isdisjoint(("saved", "hf")):
+            raise ConvertError(
+                "--split and --config are for Hugging Face datasets, and no input is one. Name the "
+                "split's own folder or files, or pass --format hf."
+            )
         for format, run in groupby(found, lambda item: isinstance(item, tuple) and item[1]):
             items = list(run)
             pieces += [item for item in items if isinstance(item, Piece)]
             if files := [item[0] for item in items if isinstance(item, tuple)]:
-                pieces += _pieces(files, str(format), options, piece_bytes)
+                pieces += _pieces(files, str(format), options, piece_bytes, tell)
     except ConvertError:
         raise
     except (OSError, ValueError) as error:
@@ -79,33 +85,44 @@ def _find(location: str, options: ReadOptions, report: Report) -> Iterator[_Foun
             yield from _folder(location, options, report)
         return
     if is_url(location):
-        files, paths = listing.remote_matches(location, options, report), []
+        files, folders = listing.remote_matches(location, options, report), list[str]()
     else:
-        paths = listing.local_matches(location)
-        files = [file for path in paths if (file := listing.one_file(path, options))]
-    if not files and not paths:
+        files, folders = listing.local_matches(location)
+    if not files and not folders:
         raise ConvertError(f"{redact(location)} matches no file. Check the pattern.")
-    if files:
-        yield from data_among(files, redact(location), options.format, report)
-    for path in paths:
-        if os.path.isdir(path) or not os.path.exists(path):
-            yield from _folder(path, options, report)
+    # Folders of files are judged together, and a folder that is a dataset by itself.
+    parts: list[tuple[str, list[_Found]]] = []
+    for folder in folders:
+        store = open_store(folder)
+        if (dataset := _dataset(store, folder, options)) is None:
+            files += listing.files_below(store, folder, report)
+        else:
+            parts.append((folder, dataset))
+    if files or not parts:
+        data = data_among(files, redact(location), options.format, report, optional=bool(parts))
+        parts += [(item[0].name, [item]) for item in data]
+    for _, found in sorted(parts, key=lambda part: listing.natural(part[0])):
+        yield from found
+
+
+def _dataset(store: Store, location: str, options: ReadOptions) -> list[_Found] | None:
+    if (saved := huggingface.saved_files(store, options)) is not None:
+        return [(file, "saved") for file in saved]
+    if options.format == "hf":
+        return [(file, "hf") for file in huggingface.loaded_files(location, options)]
+    if (shards := shard_pieces(store, options)) is None:
+        shards = legacy_pieces(store, options)
+    return None if shards is None else list(shards)
 
 
 def _folder(location: str, options: ReadOptions, report: Report) -> Iterator[_Found]:
     store = open_store(location, options=options.storage_options)
-    if (saved := huggingface.saved_files(store, options)) is not None:
-        yield from ((file, "arrow") for file in saved)
-    elif options.format == "hf":
-        yield from ((file, "hf") for file in huggingface.loaded_files(location, options))
+    if (dataset := _dataset(store, location, options)) is not None:
+        yield from dataset
     elif isinstance(store, LocalStore) and not store.root.is_dir():
         hub_like = re.fullmatch(r"\w[\w.-]*/[\w-]+", location)
         hint = " For a dataset on the Hugging Face hub, pass --format hf." if hub_like else ""
         raise ConvertError(f"{location}: No such file or directory. Check the path.{hint}")
-    elif (shards := shard_pieces(store, options)) is not None or (
-        shards := legacy_pieces(store, options)
-    ) is not None:
-        yield from shards
     elif options.format == "mds":
         raise ConvertError(f"{redact(location)} has no index.json. `mds reindex` rebuilds one.")
     elif files := listing.files_below(store, location, report):
@@ -121,12 +138,14 @@ def _report_repeats(found: list[_Found], report: Report) -> None:
         report(f"Named more than once, and so converted more than once: {repeated[0]}")
 
 
-def _pieces(files: list[InputFile], format: str, options: ReadOptions, size: int) -> list[Piece]:
+def _pieces(
+    files: list[InputFile], format: str, options: ReadOptions, size: int, report: Report
+) -> list[Piece]:
     from ..inputs import text_pieces
 
     if format in ("csv", "tsv"):
-        return delimited_pieces(files, format, options)
-    if format in ("parquet", "arrow", "hf"):
+        return delimited_pieces(files, format, options, report)
+    if format in ("parquet", "arrow", "saved", "hf"):
         return table_pieces(files, format, options, size)
     if format in ("image", "audio", "video"):
         return media_pieces(files, format, options, size)

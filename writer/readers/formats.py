@@ -39,7 +39,7 @@ def format_of(file: InputFile, chosen: str | None) -> str:
 
 
 def data_among(
-    files: list[InputFile], where: str, chosen: str | None, report: Report
+    files: list[InputFile], where: str, chosen: str | None, report: Report, optional: bool = False
 ) -> list[tuple[InputFile, str]]:
     """Of files that a folder or a glob gave, those to read. The rest are reported."""
     paths = {file.path for file in files}
@@ -62,6 +62,8 @@ def data_among(
     elif chosen in known or (not chosen and len(known) == 1):
         chosen = chosen or known[0]
         data = by_format[chosen]
+    elif optional and not known:
+        data = []
     elif known:
         kinds = ", ".join(f"{format} ({by_format[format][0].name})" for format in known)
         raise ConvertError(f"{where} holds {kinds}. Choose with --format, or with a glob.")
@@ -75,5 +77,5 @@ def data_among(
             left[extension(file.path)].append(file.name)
     for names in left.values():
         more = f" and {len(names) - 3:,} more like them" if len(names) > 3 else ""
-        report(f"Left out, as not {chosen} data: {', '.join(names[:3])}{more}")
+        report(f"Left out, as not {chosen or 'known'} data: {', '.join(names[:3])}{more}")
     return [(file, str(chosen)) for file in data]

@@ -25,6 +25,7 @@ class _DataFile(msgspec.Struct):
 
 class _State(msgspec.Struct):
     files: list[_DataFile] = msgspec.field(name="_data_files")
+    split: str | None = msgspec.field(name="_split", default=None)
 
 
 def saved_files(store: Store, options: ReadOptions) -> list[InputFile] | None:
@@ -41,6 +42,8 @@ def saved_files(store: Store, options: ReadOptions) -> list[InputFile] | None:
         if folder:
             raise ConvertError(f"{store.url_of(folder)}state.json is damaged: {error}") from None
         return None
+    if options.split and not folder and options.split != state.split:
+        raise ConvertError(f"{store.url} holds one split, not {options.split!r}. Drop --split.")
     return [file_in(store, folder + file.filename) for file in state.files]
 
 

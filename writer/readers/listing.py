@@ -3,7 +3,6 @@
 import fnmatch
 import glob
 import os
-import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import unquote
@@ -13,7 +12,6 @@ from streaming.storage import (
     LocalStore,
     NotFoundError,
     Store,
-    StoreError,
     is_url,
     open_store,
     redact,
@@ -53,18 +51,17 @@ def one_file(location: str, options: ReadOptions) -> InputFile | None:
     folder, _, name = place.rpartition("/")
     if not name or not folder:
         return None
-    if location.lower().startswith(("http", "file:")):
+    # A web server may answer for a dataset's folder with a page.
+    is_web = location.lower().startswith("http")
+    if is_web and "." not in name and options.format in (None, "mds", "hf"):
+        return None
+    if is_web or location.lower().startswith("file:"):
         name = unquote(name)
     parent = start + (login and f"{login}@") + folder + (query and f"?{query}")
     try:
         return file_in(open_store(parent, options=options.storage_options), name)
     except NotFoundError:
         return None
-    except StoreError as error:
-        # A store may forbid the question, and still list a folder of that name.
-        if location.lower().startswith("http") and not posixpath.splitext(name)[1]:
-            return None
-        raise ConvertError(str(error)) from error
 
 
 def files_below(store: Store, location: str, report: Report) -> list[InputFile]:
@@ -121,10 +118,18 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
-def local_matches(pattern: str) -> list[str]:
-    """Without what lies in a folder that matched, which would be read twice."""
-    paths: list[str] = []
+def local_matches(pattern: str) -> tuple[list[InputFile], list[str]]:
+    """The files and the folders, without what lies in those folders and would be read twice."""
+    root = pattern
+    while glob.has_magic(root):
+        root = os.path.dirname(root)
+    store, files, folders = LocalStore(root or "."), list[InputFile](), list[str]()
     for path in sorted(set(glob.glob(pattern, recursive=True)), key=natural):
-        if not paths or not path.startswith(os.path.join(paths[-1], "")):
-            paths.append(path)
-    return paths
+        if folders and path.startswith(os.path.join(folders[-1], "")):
+            continue
+        if os.path.isdir(path):
+            folders.append(path)
+        else:
+            below = os.path.relpath(path, root or ".")
+            files.append(InputFile(store, below, path, store.stat(below)))
+    return files, folders
