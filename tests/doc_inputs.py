@@ -2,7 +2,21 @@
 
 import json
 
+from PIL import Image
+
 from tests.datasets import write
+
+
+def write_tokenizer(folder):
+    """Its words are "<eos>", "<unk>", "Document" and the numbers to 299."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["<eos>", "<unk>", "Document", *map(str, range(300))]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    folder.mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<eos>"}')
 
 
 def write_inputs(folder, bucket):
@@ -11,6 +25,12 @@ def write_inputs(folder, bucket):
 
     json_lines("corpus.jsonl", ({"text": f"Document {n}.", "score": n / 4} for n in range(300)))
     json_lines("tokens.jsonl", ({"input_ids": [n, n + 1]} for n in range(20)))
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    json_lines("chats.jsonl", ({"id": n, "messages": turns, "source": None} for n in range(20)))
+    write_tokenizer(folder / "tokenizer")
+    for label in ("cat", "dog"):
+        (folder / "photos" / label).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(folder / "photos" / label / "1.jpg")
     (folder / "book.txt").write_text("One line.\nAnother.\n")
     for number, name in enumerate(("train", "web", "code")):
         write(f"{bucket}/{name}", 1000, first=1000 * number, size_limit=8192)

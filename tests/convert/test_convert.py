@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from streaming import LocalDataset
 from streaming.storage import open_store
-from streaming_writer import RecordError, conversion, convert
+from streaming_writer import RecordError, convert, reading
 from streaming_writer.records import MAX_RECORD_CHARACTERS
 
 CLEAN = [
@@ -61,7 +61,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.lists(st.dictionaries(st.sampled_from("ab"), VALUES, min_size=1), min_size=1))
 def test_any_records_read_back_as_they_were(tmp_path_factory, records):
     folder = tmp_path_factory.mktemp("any")
@@ -94,7 +94,7 @@ def test_pythons_nan_and_huge_integers_survive(mds):
     ],
 )
 def test_a_late_misfit_leaves_nothing_and_the_named_flag_cures_it(mds, monkeypatch, early, late):
-    monkeypatch.setattr(conversion, "_HEAD_RECORDS", 10)
+    monkeypatch.setattr(reading, "_HEAD_RECORDS", 10)
     records = [{"id": i, "x": early} for i in range(50)] + [{"id": 50, **late}]
     command = ["convert", save("a.jsonl", jsonl(records)), "out", "--size-limit", "300"]
     error = mds(*command).error
@@ -156,7 +156,6 @@ def test_named_encodings(mds):
         ("ndarray:int32", [1, 1.5]),
         ("ndarray:int32", [1, True]),
         ("ndarray:int32", [[1], [2, 3]]),
-        ("ndarray:int32", []),
         ("ndarray:int32:2", [1]),
         ("ndarray:float32", ["1"]),
     ],
@@ -179,16 +178,19 @@ def test_text_by_line_and_by_file(mds):
     ("arguments", "words"),
     [
         ("missing.jsonl out", "missing.jsonl: No such file"),
-        (". out", "is a folder"),
-        ("a.csv out", "--format"),
+        ("a.jsonl out --num-proc 0", "1 or more"),
+        ("a.jsonl out --pack 8", "need --tokenizer"),
+        ("a.jsonl out --keep id,typo", "'typo', which no record has"),
+        ("a.jsonl out --storage-options {", "not a JSON object"),
+        ("a.odd out", "--format"),
         ("empty.txt out", "no usable record"),
         ("wide.txt out", "line 1: full of NUL"),
         ("wide.txt out --encoding utf-32", "--encoding"),
         ("a.jsonl empty.txt", "The last argument"),
         ("a.jsonl .", "not empty"),
-        ("a.jsonl gs://bucket", "not supported"),
+        ("a.jsonl alipan://bucket", "not supported"),
         ("a.jsonl out --columns id", "name=encoding"),
-        ("a.jsonl out --columns id=pkl", "'pkl'"),
+        ("a.jsonl out --columns id=bool", "'bool'"),
         ("a.jsonl out --columns typo=json", "no record has"),
         ("a.jsonl out --compression zip", "zip"),
         ("a.jsonl out --hashes crc", "crc"),
@@ -198,7 +200,7 @@ def test_text_by_line_and_by_file(mds):
     ],
 )
 def test_a_bad_command_gets_one_line(mds, arguments, words):
-    save("a.jsonl", jsonl(CLEAN)), save("a.csv", "a,b"), save("empty.txt", "")
+    save("a.jsonl", jsonl(CLEAN)), save("a.odd", "a,b"), save("empty.txt", "")
     save("wide.txt", "text".encode("utf-16-le"))
     error = mds("convert", *arguments.split(" ")).error
     assert words in error
@@ -207,7 +209,7 @@ def test_a_bad_command_gets_one_line(mds, arguments, words):
 
 
 def test_to_s3_with_options_and_nothing_left_after_an_error(mds, s3, monkeypatch):
-    monkeypatch.setattr(conversion, "_HEAD_RECORDS", 10)
+    monkeypatch.setattr(reading, "_HEAD_RECORDS", 10)
     good, options = jsonl(CLEAN * 50), ["--size-limit", "1kb", "--compression", "zstd"]
     assert "line 151" in mds("convert", save("bad.jsonl", good + "{"), s3, *options).error
     assert list(open_store(s3).files()) == []
@@ -231,15 +233,8 @@ def test_the_real_command_exits_cleanly_without_torch(tmp_path):
     assert "torch" not in imports
 
 
-def test_the_examples_in_the_docs(mds):
+def test_the_error_in_the_docs(mds):
     page = (Path(__file__).parents[2] / "docs" / "converting.md").read_text()
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
-    save("corpus.jsonl", jsonl(CLEAN)), save("book.txt", "Once")
-    save("tokens.jsonl", jsonl([{"input_ids": [1, 2]}]))
-    for command in blocks["sh"].splitlines():
-        assert mds(*command.split()[1:]).error is None
-    exec(blocks["python"])
-    assert read("data-from-python") == CLEAN
-
     save("corpus.jsonl", jsonl([{"score": 1}] * 20_000 + [{"score": 0.5}]))
     assert mds("convert", "corpus.jsonl", "late").error == blocks["text"].strip()

@@ -1,0 +1,116 @@
+"""`mds convert` beside a plain loop, one process beside two, and beside the tokenizer alone.
+
+Each run is a fresh process, timed after its imports. The best of the rounds counts.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PEER = Path(__file__).resolve().parent.parent / ".venv-peers" / "bin" / "python"
+TIMED = """
+import json, os, resource, sys, time
+source, out, tokenizer = sys.argv[1:]
+{setup}
+start, before = time.perf_counter(), sum(os.times()[:4])
+{work}
+wall, cpu = time.perf_counter() - start, sum(os.times()[:4]) - before
+peak = max(resource.getrusage(who).ru_maxrss for who in (0, -1)) / 1024
+print(json.dumps([wall, cpu, peak]))
+"""
+LOOP = """
+with MDSWriter(out=out, columns=dict(id="int", text="str", url="str", score="float64")) as writer:
+    for line in open(source, encoding="utf-8"):
+        writer.write(json.loads(line))
+"""
+LOAD = """
+from streaming_writer.tokenizing import load_tokenizer
+texts = [json.loads(line)["text"] for line in open(source, encoding="utf-8")]
+"""
+ENCODE = """
+model = load_tokenizer(tokenizer)
+for n in range(0, len(texts), 1000):
+    model.encode_batch_fast(texts[n : n + 1000])
+"""
+OURS = "from streaming_writer import convert"
+
+
+def write_corpus(path: Path, megabytes: int, words: int) -> Path:
+    pick = random.Random(0)
+    letters = "eeettaaooiinnsshrdlucmfwypgb"
+    vocabulary = ["".join(pick.choices(letters, k=pick.randint(2, 8))) for _ in range(5000)]
+    stock = pick.choices(vocabulary, k=1 << 20)
+    with path.open("w") as file:
+        number = size = 0
+        while size < megabytes * 10**6:
+            start = pick.randrange(len(stock) - 2 * words)
+            text = " ".join(stock[start : start + pick.randint(words // 2, 3 * words // 2)])
+            url = f"https://example.com/{number}"
+            row = {"id": number, "text": f"{text}.\n", "url": url, "score": pick.random()}
+            number, size = number + 1, size + file.write(json.dumps(row) + "\n")
+    return path
+
+
+def compare(runs: dict[str, tuple], source: Path, options: argparse.Namespace) -> list[list[float]]:
+    """Wall seconds, CPU seconds and peak MB of each run. They take turns."""
+    out, found = source.with_name("out"), {name: [] for name in runs}
+    for _ in range(options.rounds):
+        for name, (python, setup, work) in runs.items():
+            code = TIMED.format(setup=setup, work=work)
+            command = [python, "-c", code, source, out, options.tokenizer]
+            printed = subprocess.check_output(command, cwd=source.parent, text=True)
+            found[name].append(json.loads(printed.splitlines()[-1]))
+            shutil.rmtree(out, ignore_errors=True)
+    best = [min(results) for results in found.values()]
+    for name, (wall, cpu, peak) in zip(runs, best, strict=True):
+        print(f"  {name:<28}{wall:7.2f} s {cpu:7.2f} s of CPU {peak:6.0f} MB", flush=True)
+    return best
+
+
+def ratio(name: str, slow: list[float], fast: list[float], target: float) -> bool:
+    wall, cpu = slow[0] / fast[0], slow[1] / fast[1]
+    print(f"  {name}: {wall:.2f}x (target {target}x); by CPU time {cpu:.2f}x", flush=True)
+    return wall >= target
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=300)
+    parser.add_argument("--words", type=int, nargs="*", default=[30, 400], help="per record")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="or '' for none")
+    options = parser.parse_args()
+    if options.tokenizer and Path(options.tokenizer).exists():
+        options.tokenizer = str(Path(options.tokenizer).resolve())
+    met = []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "corpus.jsonl")
+        for words in options.words:
+            print(f"{options.megabytes} MB of JSON Lines, {words} words a record")
+            runs = {
+                "mosaicml-streaming loop": (PEER, "from streaming import MDSWriter", LOOP),
+                "one process": (sys.executable, OURS, "convert(source, out, num_proc=1)"),
+                "two processes": (sys.executable, OURS, "convert(source, out, num_proc=2)"),
+            }
+            loop, one, two = compare(runs, write_corpus(path, options.megabytes, words), options)
+            met += [ratio("one to the loop", loop, one, 2), ratio("two to one", one, two, 1.6)]
+        if options.tokenizer:
+            megabytes = max(1, options.megabytes // 4)
+            print(f"{megabytes} MB tokenized on all cores")
+            packing = "convert(source, out, tokenizer=tokenizer, pack=2048)"
+            runs = {
+                "encode_batch_fast": (sys.executable, LOAD, ENCODE),
+                "convert --pack 2048": (sys.executable, OURS, packing),
+            }
+            alone, ours = compare(runs, write_corpus(path, megabytes, 400), options)
+            met.append(ratio("convert to the tokenizer", alone, ours, 0.8))
+    sys.exit(0 if all(met) else "A target was missed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""The Ray engine, on a real Ray that talks only to loopback."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+from tests.convert.test_convert import read
+from tests.support import skip_or_fail
+
+SCRIPT = """
+import os, ray, tempfile
+from streaming_writer import RecordError, convert
+
+# With no TPU, Ray does not ask the cloud's metadata server about one.
+ray.init("local", num_cpus=1, num_gpus=0, resources={"TPU": 0}, include_dashboard=False,
+         object_store_memory=80 << 20, _node_ip_address="127.0.0.1", _temp_dir=tempfile.mkdtemp())
+marker = os.path.abspath("died")
+
+def samples(n):
+    for k in range(10_000 if n == 0 else 3000):
+        if (n, k) == (1, 2500) and not os.path.exists(marker):
+            open(marker, "w").close()
+            os.kill(os.getpid(), 9)
+        yield {"n": n, "k": k}
+
+convert(range(3), "out", fn=samples, engine="ray", size_limit="20kb")
+with open("a.jsonl", "w") as file:
+    file.write('{"text": "some words"}\\n' * 30_000 + "{")
+try:
+    convert("a.jsonl", "bad", engine="ray", size_limit="100kb")
+except RecordError as error:
+    print(error)
+ray.shutdown()
+"""
+
+
+def test_a_retried_task_duplicates_nothing_and_errors_come_home(tmp_path):
+    if importlib.util.find_spec("ray") is None:
+        skip_or_fail("ray is not installed")
+    # Without this file, Ray asks metadata servers which cloud it is on, even with usage stats off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    environment = {
+        **os.environ,
+        "HOME": str(tmp_path),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback, with no search for a public address.
+    }
+    ended = subprocess.run(
+        [sys.executable, "-c", SCRIPT],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert (tmp_path / "died").exists()
+    assert read(tmp_path / "out") == [
+        {"n": n, "k": k} for n, count in enumerate((10_000, 3000, 3000)) for k in range(count)
+    ]
+    assert "a.jsonl, line 30001: not valid JSON" in ended.stdout
+    assert os.listdir(tmp_path / "bad") == []
