@@ -42,7 +42,7 @@ def cast(value: Any, dtype: np.dtype[Any], may_round: bool) -> NDArray[Any]:
             raise ValueError
         shape, flat = value.shape, value.ravel().tolist()
     elif isinstance(value, (list, tuple)):
-        shape, flat = (len(value),), value
+        shape, flat = (len(value),), list(value)
         if value and not isinstance(value[0], (int, float)):
             items = np.array(value, dtype=object)
             shape, flat = items.shape, items.ravel().tolist()

@@ -144,10 +144,11 @@ def convert(
         target.journal.clear()
         return Summary(**target.finished)
 
+    tokenized = text_column if tokenizing else None
     skipping, peeked = on_error == "skip", None
     if target is None or dry_run or not target.journal.plan.columns:
         head, peeked = peek((piece for unit in units for piece in unit), skipping)
-        preview = Preview(head, kept, text_column if tokenizing else None, pack is not None)
+        preview = Preview(head, kept, tokenized, pack is not None)
         _check_head(preview, head, items, asked)
         chosen = preview.columns | asked
         if target and target.index.shards:
@@ -182,7 +183,7 @@ def convert(
     target.begin()
     try:
         receipts = run_all(job, units, peeked, engine, num_proc, progress_bar)
-        summary = _summarize(receipts, plan.columns, asked, kept, tokenizing and text_column)
+        summary = _summarize(receipts, plan.columns, asked, kept, tokenized)
         target.publish(receipts, summary)
     except BaseException as error:
         _tidy_up(target.journal, error)

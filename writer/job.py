@@ -50,9 +50,8 @@ class Job:
             records = tokenized(self.tokenizing, records)
         encoder = BatchEncoder(plan.columns, self.asked, self.widenable)
         names = self.journal.shard_names(unit)
-        with _Writer(
-            names=names, columns=plan.columns, max_workers=2, **self.writer_options
-        ) as out:
+        out = _Writer(names=names, columns=plan.columns, max_workers=2, **self.writer_options)
+        with out:
             for batch in batched(records, plan.batch_rows):
                 out.write_encoded(encoder.encode(batch, reject))
                 notify(sum(record.size for record in batch))

@@ -87,7 +87,7 @@ class Target:
             ours = unfinished is None or entry.pop("tag", "") == unfinished.tag
             if ours and entry.pop("key", None) == self.journal.plan.key:
                 entry.pop("tag", None)
-                return entry
+                return dict(entry)
         return None
 
     def _conversions(self) -> list[dict[str, Any]]:

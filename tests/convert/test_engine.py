@@ -15,10 +15,8 @@ from hypothesis import strategies as st
 
 from streaming.storage import open_store
 from streaming_writer import ConvertError, RecordError, convert, reading, units
-from streaming_writer.inputs import text_pieces
 from streaming_writer.journal import read_file
-from streaming_writer.readers import ReadOptions
-from streaming_writer.readers.files import local_file
+from streaming_writer.readers import ReadOptions, find_pieces
 from streaming_writer.records import bad_record
 from tests.convert.test_convert import jsonl, read, save
 from tests.doc_inputs import write_tokenizer
@@ -41,12 +39,10 @@ def contents(place):
 @settings(max_examples=80)
 @given(st.lists(st.sampled_from(["a", "éé", "\n", "\r\n", "\r"])).map("".join), st.integers(1, 9))
 def test_ranges_give_each_line_once_with_its_number(tmp_path_factory, text, size):
-    file = local_file(str(save(tmp_path_factory.mktemp("ranges") / "a.txt", text)))
-    records = [
-        r for piece in text_pieces(file, "text", ReadOptions(), size) for r in piece.records()
-    ]
+    file = str(save(tmp_path_factory.mktemp("ranges") / "a.txt", text))
+    records = [r for piece in find_pieces([file], ReadOptions(), size) for r in piece.records()]
     assert [str(bad_record(r.file, r.line, r.values["text"])) for r in records] == [
-        f"{file.name}, line {n}: {line}" for n, line in enumerate(text.splitlines(), 1) if line
+        f"{file}, line {n}: {line}" for n, line in enumerate(text.splitlines(), 1) if line
     ]
 
 
