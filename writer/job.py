@@ -50,7 +50,9 @@ class Job:
             records = tokenized(self.tokenizing, records)
         encoder = BatchEncoder(plan.columns, self.asked, self.widenable)
         names = self.journal.shard_names(unit)
-        out = _Writer(names=names, columns=plan.columns, max_workers=2, **self.writer_options)
+        # A shard being stored is held twice, unless compressing has shrunk it.
+        threads = 2 if self.writer_options["compression"] else 1
+        out = _Writer(names=names, columns=plan.columns, max_workers=threads, **self.writer_options)
         with out:
             for batch in batched(records, plan.batch_rows):
                 out.write_encoded(encoder.encode(batch, reject))
