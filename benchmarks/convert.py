@@ -34,8 +34,9 @@ texts = [json.loads(line)["text"] for line in open(source, encoding="utf-8")]
 """
 ENCODE = """
 model = load_tokenizer(tokenizer)
+encode = getattr(model, "encode_batch_fast", model.encode_batch)
 for n in range(0, len(texts), 1000):
-    model.encode_batch_fast(texts[n : n + 1000])
+    encode(texts[n : n + 1000])
 """
 OURS = "from streaming_writer import convert"
 
@@ -104,7 +105,7 @@ def main() -> None:
             print(f"{megabytes} MB tokenized on all cores")
             packing = "convert(source, out, tokenizer=tokenizer, pack=2048)"
             runs = {
-                "encode_batch_fast": (sys.executable, LOAD, ENCODE),
+                "the tokenizer alone": (sys.executable, LOAD, ENCODE),
                 "convert --pack 2048": (sys.executable, OURS, packing),
             }
             alone, ours = compare(runs, write_corpus(path, megabytes, 400), options)

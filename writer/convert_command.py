@@ -66,6 +66,9 @@ def convert_command(
     ] = None,
     decimal: Annotated[str | None, Option(help="A CSV file's decimal mark: '.' or ','.")] = None,
     skip_rows: Annotated[int, Option(help="Lines above a CSV file's header.")] = 0,
+    literal_quotes: Annotated[
+        bool, Option("--literal-quotes", help="Quotes in a CSV or TSV file are plain text.")
+    ] = False,
     split: Annotated[str | None, Option(help="A Hugging Face dataset's split.")] = None,
     config: Annotated[str | None, Option(help="A Hugging Face dataset's configuration.")] = None,
     allow_unsafe_types: Annotated[
@@ -122,6 +125,7 @@ def convert_command(
         delimiter=delimiter,
         decimal=decimal,
         skip_rows=skip_rows,
+        literal_quotes=literal_quotes,
         split=split,
         config=config,
         allow_unsafe_types=allow_unsafe_types,
