@@ -13,7 +13,9 @@ _decode = msgspec.json.Decoder().decode
 _decode_object = msgspec.json.Decoder(dict).decode
 _NESTED = {dict, list}
 _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
-_ONE_PER_LINE = "JSON Lines has one whole {...} object on each line, and nothing around them."
+_ONE_PER_LINE = (
+    "JSON Lines has one whole {...} object on each line. For an array, pass --format json."
+)
 
 
 def parse_lines(lines: list[bytes]) -> list[dict[str, Any]] | None:

@@ -47,6 +47,7 @@ class Tokenizing:
         name = os.fspath(tokenizer)
         self._tokenizer, self._column, self._pack = load_tokenizer(name), text_column, pack
         self._end = _end_token(self._tokenizer, name, eos_token) if pack else None
+        self._dtype = _narrowed(np.fromiter(self._tokenizer.get_vocab().values(), np.int64)).dtype
         digest = hashlib.sha256(Path(_tokenizer_file(name)).read_bytes()).hexdigest()[:16]
         self.identity = json.dumps([digest, text_column, pack, self._end])
 
@@ -64,10 +65,11 @@ class Tokenizing:
                     others = {k: v for k, v in record.values.items() if k != self._column}
                     yield record._replace(values=others | {"input_ids": _narrowed(ids)})
                 continue
-            tokens = np.concatenate([pending, *(part for ids in documents for part in (ids, end))])
+            parts = [pending, *(part for ids in documents for part in (ids, end))]
+            tokens = np.concatenate(parts, dtype=self._dtype, casting="unsafe")
             whole = len(tokens) - len(tokens) % self._pack
             pending, first = tokens[whole:], batch[0]
-            for row in _narrowed(tokens[:whole]).reshape(-1, self._pack):
+            for row in tokens[:whole].reshape(-1, self._pack):
                 yield first._replace(size=row.nbytes, values={"input_ids": row})
         return len(pending)
 

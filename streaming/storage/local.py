@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -59,7 +59,7 @@ class LocalStore(Store):
 
             yield Download(whole, read)
 
-    def upload(self, name: str, source: Path | bytes) -> None:
+    def upload(self, name: str, source: Path | bytes | Sequence[bytes]) -> None:
         path = self._path(name)
         partial = path.with_name(f".{uuid.uuid4().hex}.partial")
         with self._explained(name):
@@ -68,7 +68,8 @@ class LocalStore(Store):
                 if isinstance(source, Path):
                     shutil.copyfile(source, partial)
                 else:
-                    partial.write_bytes(source)
+                    with partial.open("wb") as file:
+                        file.writelines([source] if isinstance(source, bytes) else source)
                 # Or a power cut could leave the new name on a file with no contents.
                 with partial.open("r+b") as written:
                     os.fsync(written.fileno())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from streaming.storage import LocalStore
 from streaming.writer.destination import Destination, Out
 from streaming.writer.index_file import Entry
 from streaming.writer.mds_writer import MDSWriter
@@ -31,9 +32,11 @@ class _Part(Destination):
         return self._names.format(number)
 
     def put_shard(self, name: str, pieces: Sequence[bytes], sleep: Callable[[float], None]) -> None:
-        data = b"".join(pieces)
         for store in self._stores:
-            self._upload(store, name, data, sleep)
+            if isinstance(store, LocalStore):
+                store.upload(name, pieces)
+            else:
+                self._upload(store, name, b"".join(pieces), sleep)
             self._written.append((store, name))
 
     def publish(self, entries: Sequence[Entry], metadata: Any) -> None:

@@ -11,7 +11,7 @@ _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
 
 def pyarrow(module: str = "pyarrow") -> Any:
-    return require(module, extra="tables", purpose="Reading Parquet or Arrow")
+    return require(module, extra="parquet", purpose="Reading Parquet or Arrow")
 
 
 def media_columns(schema: Any) -> dict[str, str]:
