@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from streaming.dataset.local import LocalDataset
     from streaming.dataset.stream import Stream
     from streaming.dataset.streaming_dataset import StreamingDataset
+    from streaming.dataset.views import split_dataset_by_node
     from streaming.loader.dataloader import StreamingDataLoader
     from streaming.world import World
     from streaming.writer import MDSWriter
@@ -21,6 +22,7 @@ __all__ = [
     "StreamingDataset",
     "World",
     "__version__",
+    "split_dataset_by_node",
 ]
 
 # Imported on first use, so that writing a dataset never pays for torch.
@@ -31,6 +33,7 @@ _HOMES = {
     "StreamingDataLoader": "loader.dataloader",
     "StreamingDataset": "dataset.streaming_dataset",
     "World": "world",
+    "split_dataset_by_node": "dataset.views",
 }
 
 

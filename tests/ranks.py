@@ -17,14 +17,16 @@ def as_rank(rank, nodes, per_node):
 class Job:
     """`make()` builds the dataset, once for each rank."""
 
-    def __init__(self, make, nodes=1, per_node=1, *, batch_size, state=None, **options):
+    def __init__(
+        self, make, nodes=1, per_node=1, *, batch_size, state=None, changes=False, **options
+    ):
         self._shape = nodes, per_node
         self.loaders = []
         for rank in range(nodes * per_node):
             with as_rank(rank, nodes, per_node):
                 self.loaders.append(StreamingDataLoader(make(), batch_size, **options))
         if state is not None:
-            self.each(lambda loader: loader.load_state_dict(state))
+            self.each(lambda loader: loader.load_state_dict(state, allow_changes=changes))
 
     def each(self, action):
         results = []

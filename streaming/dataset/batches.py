@@ -1,5 +1,6 @@
 """One worker's share of a pass, as batches that are located but not yet decoded."""
 
+import sys
 from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
@@ -11,8 +12,8 @@ from streaming.dataset.forecast import Forecast
 from streaming.dataset.planner import Pass, Planner
 from streaming.dataset.samples import Sample, Samples
 from streaming.format.columns import Columns
-from streaming.format.spans import Ints, Spans
-from streaming.order.lookahead import Lookahead
+from streaming.order.lookahead import Chunk, Lookahead
+from streaming.order.views import View
 
 # Locating this many samples together hides NumPy's cost per call.
 _RUN_SAMPLES, _RUN_BYTES = 2048, 16 << 20
@@ -22,24 +23,26 @@ _LARGEST_HEAP_BLOCK = 31 << 20
 class Run:
     """Consecutive batches. A batch is a slice of a run."""
 
-    def __init__(self, stored: Samples, shards: Ints, rows: Ints, spans: Spans) -> None:
-        self._stored, self._shards, self._rows, self._spans = stored, shards, rows, spans
+    def __init__(self, stored: Samples, view: View, reader: BatchReader, chunk: Chunk) -> None:
+        shards, slots, self.is_padding = chunk
+        self.indices = view.starts[shards] + slots
+        self.ids = view.stored_ids(self.indices)
+        self._stored, self._shards = stored, shards
+        self._rows = self.ids - stored.catalog.first_samples[shards]
+        spans = reader.read(shards, self._rows)
+        self.bytes_of = spans.bytes_of
         self._columns = None
         # Here and below, an error comes again sample by sample, and then names its sample.
         with suppress(Exception):
             if decoder := stored.common_decoder(shards):
                 self._columns = Columns(decoder, spans)
 
-    def ids(self, part: slice) -> Ints:
-        ids: Ints = self._stored.catalog.first_samples[self._shards[part]] + self._rows[part]
-        return ids
-
     def samples(self, part: slice) -> list[Sample]:
         if self._columns:
             with suppress(Exception):
                 return self._columns.samples(part)
         return [
-            self._stored.decode(int(self._shards[n]), int(self._rows[n]), self._spans.bytes_of(n))
+            self._stored.decode(int(self._shards[n]), int(self._rows[n]), self.bytes_of(n))
             for n in range(part.start, part.stop)
         ]
 
@@ -60,10 +63,10 @@ def read_batches(
     predownload: int | None,
 ) -> Generator[tuple[Run, slice], None, None]:
     """The steps `first_step`, `first_step + stride` and so on, counted from the pass's start."""
-    dealer, order, size = plan.dealer(), planner.order(plan.start), plan.batch_size
+    dealer, order, size = planner.dealer(plan), planner.order(plan.start), plan.batch_size
     lookahead = Lookahead(order, dealer, first_step, stride)
     forecast = Forecast(stored.downloader, planner, plan, order, lookahead, stride, predownload)
-    step, offset, until_update = first_step, 0, 0
+    step, offset, until_update, exiting = first_step, 0, 0, sys.is_finalizing
     run_length = max(size, min(_RUN_SAMPLES, _RUN_BYTES // stored.mean_bytes) // size * size)
     # Once it has freed a block this large, glibc keeps freed batches' pages for the next ones.
     np.empty(min(2 * size * stored.mean_bytes, _LARGEST_HEAP_BLOCK), np.uint8)
@@ -85,12 +88,13 @@ def read_batches(
                     length = reader.at_hand(chunk.shard[offset : offset + run_length])
                     run_start = offset
                     run_stop = min(offset + max(size, length // size * size), len(chunk.shard))
-                    shards, rows = chunk.shard[offset:run_stop], chunk.slot[offset:run_stop]
-                    run = Run(stored, shards, rows, reader.read(shards, rows))
+                    parts: Any = (column[offset:run_stop] for column in chunk)
+                    run = Run(stored, planner.view, reader, Chunk(*parts))
                 yield run, slice(offset - run_start, min(offset + size, run_stop) - run_start)
                 step += stride
                 until_update -= size
     finally:
-        # An idle dataset's maps of cached shards would keep others from evicting them.
-        reader.close(step >= dealer.steps and not stored.catalog.footprints.any())
-        forecast.close()
+        if not exiting():  # By then, modules are half gone.
+            # An idle dataset's maps of cached shards would keep others from evicting them.
+            reader.close(step >= dealer.steps and not stored.catalog.footprints.any())
+            forecast.close()

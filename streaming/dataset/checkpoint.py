@@ -1,14 +1,16 @@
 """A position as a small JSON-able dict, and back."""
 
+import hashlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from streaming.cache.catalog import Catalog
-from streaming.dataset.passes import Start
+from streaming.dataset.planner import Planner
+from streaming.dataset.start import Mix, Start
+from streaming.order.recipe import Recipe
 from streaming.order.settings import MAX_LANES, ORDER_VERSION, Algorithm, OrderSettings
 
 T = TypeVar("T")
@@ -26,21 +28,48 @@ class _Common(msgspec.Struct, kw_only=True):
     initial_physical_nodes: _Positive | None = None
 
 
-class _Checkpoint(_Common, kw_only=True):
+class Checkpoint(_Common, kw_only=True):
+    # Only flat lists and strings: torch.distributed.checkpoint would take nested dicts apart.
     order_version: int
     shuffle: bool
     shuffle_algo: Algorithm
     shuffle_block_size: _Positive | None
     window_cache_limit: _Positive | None
-    # Flat lists: torch.distributed.checkpoint would take nested dicts apart.
+    samples_in_epoch: _Count
+    samples_trained: _Count
+    stream_names: list[str]
     stream_shards: list[_Count]
     stream_fingerprints: list[str]
+    view: str
+    mixture: str
+    """A Mixture as JSON, or "" for a pool."""
 
 
-def to_dict(start: Start, catalog: Catalog) -> dict[str, Any]:
-    settings = start.settings
-    shards = list(start.shards or catalog.shards_per_stream.tolist())
-    checkpoint = _Checkpoint(
+class Mixture(msgspec.Struct):
+    recipe: Recipe
+    mix: Mix
+    group: _Positive
+    drop_short_groups: bool
+
+
+def fingerprint(planner: Planner, stream: int, shards: int) -> str:
+    """Of a stream's first shards, and of how much of each the view offers."""
+    stored = planner.catalog.mirrors[stream].index.fingerprint(shards)
+    if not planner.view.key:
+        return stored
+    offered = planner.mixer.counts[stream][:shards].astype("<i8").tobytes()
+    return hashlib.blake2b(stored.encode() + offered, digest_size=12).hexdigest()
+
+
+def to_dict(start: Start, planner: Planner, names: Sequence[str]) -> dict[str, Any]:
+    settings, mixer, mixture = start.settings, planner.mixer, b""
+    members = start.members or list(enumerate(planner.catalog.shards_per_stream.tolist()))
+    if not planner.is_pool(start):
+        mix = Mix(mixer.timeline(start).anchor, mixer.eras(start))
+        mixture = msgspec.json.encode(
+            Mixture(planner.recipe, mix, start.group, start.drop_short_groups)
+        )
+    checkpoint = Checkpoint(
         epoch=start.epoch,
         sample_in_epoch=start.position,
         num_canonical_nodes=settings.lanes,
@@ -51,20 +80,21 @@ def to_dict(start: Start, catalog: Catalog) -> dict[str, Any]:
         shuffle_algo=settings.algorithm,
         shuffle_block_size=settings.block_size,
         window_cache_limit=settings.cache_limit,
-        stream_shards=shards,
-        stream_fingerprints=[
-            mirror.index.fingerprint(count)
-            for mirror, count in zip(catalog.mirrors, shards, strict=True)
-        ],
+        samples_in_epoch=planner.size(start),
+        samples_trained=planner.trained(start),
+        stream_names=[names[stream] for stream, _ in members],
+        stream_shards=[shards for _, shards in members],
+        stream_fingerprints=[fingerprint(planner, *member) for member in members],
+        view=planner.view.key,
+        mixture=mixture.decode(),
     )
     return msgspec.structs.asdict(checkpoint)
 
 
-def from_dict(state: Mapping[str, Any], own: OrderSettings, catalog: Catalog) -> Start:
-    """Raises ValueError unless `state` is a checkpoint of this data."""
-    common = _parse(state, _Common)
+def from_dict(state: Mapping[str, Any], own: OrderSettings) -> tuple[Start, Checkpoint | None]:
+    """The position with its settings, and all the rest unless mosaicml-streaming wrote it."""
+    common, checkpoint = _parse(state, _Common), None
     settings = replace(own, seed=common.shuffle_seed, lanes=common.num_canonical_nodes or own.lanes)
-    shards = None
     if "order_version" not in state:
         warnings.warn(
             "This checkpoint is from mosaicml-streaming, whose order differs. Its epoch and "
@@ -77,13 +107,17 @@ def from_dict(state: Mapping[str, Any], own: OrderSettings, catalog: Catalog) ->
             f"only {ORDER_VERSION}. Upgrade mds-streaming."
         )
     else:
-        checkpoint = _parse(state, _Checkpoint)
+        checkpoint = _parse(state, Checkpoint)
+        named, counted = len(checkpoint.stream_names), len(checkpoint.stream_shards)
+        if (
+            not named == counted == len(checkpoint.stream_fingerprints)
+            or not checkpoint.num_canonical_nodes
+        ):
+            raise _not_a_checkpoint("its keys do not agree")
         if checkpoint.shuffle != own.shuffle:
             raise ValueError(
                 f"This checkpoint was taken with shuffle={checkpoint.shuffle}. Pass the same."
             )
-        _check_same_data(checkpoint, catalog)
-        shards = tuple(checkpoint.stream_shards) if checkpoint.sample_in_epoch else None
         settings = replace(
             settings,
             algorithm=checkpoint.shuffle_algo,
@@ -91,7 +125,21 @@ def from_dict(state: Mapping[str, Any], own: OrderSettings, catalog: Catalog) ->
             cache_limit=checkpoint.window_cache_limit,
         )
     nodes, epoch = common.initial_physical_nodes or 0, max(common.epoch, 0)
-    return Start(settings, nodes, epoch, common.sample_in_epoch, shards, loaded=True)
+    return Start(settings, nodes, epoch, common.sample_in_epoch, loaded=True), checkpoint
+
+
+def mixture_of(checkpoint: Checkpoint) -> Mixture | None:
+    if not checkpoint.mixture:
+        return None
+    try:
+        mixture = msgspec.json.decode(checkpoint.mixture, type=Mixture)
+    except msgspec.DecodeError as error:
+        raise _not_a_checkpoint(error) from None
+    anchor, eras = mixture.mix.anchor, mixture.mix.eras
+    lists = mixture.recipe.weights, anchor.cursors, anchor.sizes, eras, checkpoint.stream_shards
+    if len(set(map(len, lists))) > 1 or not all(eras):
+        raise _not_a_checkpoint("its keys do not agree")
+    return mixture
 
 
 def _parse(state: object, kind: type[T]) -> T:
@@ -99,7 +147,11 @@ def _parse(state: object, kind: type[T]) -> T:
         # Trainers may hand back NumPy numbers or tensors.
         return msgspec.convert(msgspec.to_builtins(state, enc_hook=_as_plain), kind)
     except (msgspec.ValidationError, TypeError) as error:
-        raise ValueError(f"This is not what state_dict() returns: {error}.") from None
+        raise _not_a_checkpoint(error) from None
+
+
+def _not_a_checkpoint(cause: object) -> ValueError:
+    return ValueError(f"This is not what state_dict() returns: {cause}.")
 
 
 def _as_plain(value: Any) -> Any:
@@ -108,18 +160,3 @@ def _as_plain(value: Any) -> Any:
     if not hasattr(value, "tolist"):
         raise TypeError(f"it holds a {type(value).__name__}")
     return value.tolist()
-
-
-def _check_same_data(checkpoint: _Checkpoint, catalog: Catalog) -> None:
-    counts, fingerprints = checkpoint.stream_shards, checkpoint.stream_fingerprints
-    cure = "Resume with the same data, or start afresh without this checkpoint."
-    if not len(counts) == len(fingerprints) == len(catalog.mirrors):
-        raise ValueError(
-            f"This checkpoint is of {len(counts)} streams, not {len(catalog.mirrors)}. {cure}"
-        )
-    for mirror, count, fingerprint in zip(catalog.mirrors, counts, fingerprints, strict=True):
-        if count > len(mirror.index) or mirror.index.fingerprint(count) != fingerprint:
-            raise ValueError(
-                f"This checkpoint is of other data: {mirror.source.store.url} does not begin with "
-                f"the {count} shards that it was taken on. {cure}"
-            )

@@ -8,9 +8,8 @@ from streaming.cache.downloader import Downloader
 from streaming.cache.prefetch import Prefetcher
 from streaming.dataset.planner import Pass, Planner
 from streaming.order.arrays import NEVER, earliest
-from streaming.order.lookahead import Lookahead
+from streaming.order.lookahead import Lookahead, Order
 from streaming.order.permutation import Ints
-from streaming.order.pool import PoolPass
 
 _SHARDS_AHEAD = 8
 _MAX_SAMPLES_AHEAD = 2**19
@@ -27,7 +26,7 @@ class Forecast:
         downloader: Downloader,
         planner: Planner,
         plan: Pass,
-        order: PoolPass,
+        order: Order,
         lookahead: Lookahead,
         workers: int,
         predownload: int | None,
@@ -43,7 +42,7 @@ class Forecast:
         live = order.window * -(-plan.start.settings.lanes // nodes)
         # Shards enter a window in groups, and all of a node's lanes take theirs at once.
         shards_ahead = max(_SHARDS_AHEAD, live // 8, 2 * live // order.window)
-        per_shard = plan.size / max(1, int(np.count_nonzero(self._catalog.samples)))
+        per_shard = planner.view.size / max(1, int(np.count_nonzero(planner.counts)))
         by_bytes = int(shards_ahead * per_shard * nodes / (topology.ranks * workers))
         ahead = min(predownload or by_bytes, _MAX_SAMPLES_AHEAD)
         self._fetch_horizon = plan.batch_size + max(ahead, 0 if predownload else plan.batch_size)
@@ -93,7 +92,7 @@ class Forecast:
         start = self._plan.start
         return self._uses(self._planner.order(start.of_epoch(start.epoch + 1)), 0)
 
-    def _uses(self, order: PoolPass, position: int) -> Ints:
+    def _uses(self, order: Order, position: int) -> Ints:
         return earliest(len(self._catalog), *order.next_uses(self._lanes, position))
 
 

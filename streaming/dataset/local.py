@@ -1,15 +1,17 @@
 """A map-style dataset over a folder."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.utils.data import Dataset
 
+from streaming.dataset.reading import Reading, whole_view
 from streaming.dataset.samples import Samples
-from streaming.dataset.stored import StoredSamples
 from streaming.dataset.stream import Location, Stream
+from streaming.dataset.views import Views
 
 
-class LocalDataset(StoredSamples, Dataset[Any]):
+class LocalDataset(Views, Dataset[Any]):
     """Reads a dataset in place, for use with torch's samplers. The folder is never written.
 
     Compressed shards unpack into the default cache. Raises ValueError for a `pkl` column without
@@ -17,11 +19,18 @@ class LocalDataset(StoredSamples, Dataset[Any]):
     """
 
     def __init__(
-        self, local: Location, split: str | None = None, *, allow_unsafe_types: bool = False
+        self,
+        local: Location,
+        split: str | None = None,
+        *,
+        allow_unsafe_types: bool = False,
+        columns: Sequence[str] | None = None,
+        with_ids: bool = False,
     ) -> None:
         stream = Stream(local=local, split=split)
         self.local, self.split = stream.local, stream.split
-        self._samples = Samples([stream._source()], None, allow_unsafe_types)
+        stored = Samples([stream._source()], None, allow_unsafe_types, columns)
+        self._reading = Reading(stored, whole_view(stored), with_ids=with_ids)
 
     def __len__(self) -> int:
         return self.num_samples

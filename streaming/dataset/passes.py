@@ -12,30 +12,9 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from streaming.dataset.shared_value import SharedValue, is_spawning
-from streaming.order.settings import OrderSettings
+from streaming.dataset.start import Start
 
 _PASSES_REMEMBERED = 16
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where a pass begins, and all that fixes its order."""
-
-    settings: OrderSettings
-    initial_nodes: int = 0
-    """0 until the first pass, which also settles `settings.lanes` if that is 0."""
-    epoch: int = 0
-    position: int = 0
-    shards: tuple[int, ...] | None = None
-    """Per stream, the shards that a checkpoint's epoch began with. None is all of them."""
-    loaded: bool = False
-
-    def of_epoch(self, epoch: int) -> "Start":
-        return Start(self.settings, self.initial_nodes, epoch)
-
-    def on_nodes(self, nodes: int) -> "Start":
-        settings = replace(self.settings, lanes=self.settings.lanes or nodes)
-        return replace(self, settings=settings, initial_nodes=self.initial_nodes or nodes)
 
 
 Settle = Callable[[Start, bool], Start]

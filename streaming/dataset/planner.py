@@ -1,17 +1,21 @@
 """Joining the order to a catalog: what a pass holds, and whether the cache can play it."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streaming.cache.downloader import Downloader
-from streaming.dataset.passes import Start
+from streaming.dataset.mixer import Mixer
+from streaming.dataset.start import Start
 from streaming.format.sizes import format_bytes
 from streaming.order.arrays import ranges
-from streaming.order.dealing import Dealer, Topology
+from streaming.order.dealing import Dealer, GroupDealer, Topology
+from streaming.order.lookahead import Order
 from streaming.order.permutation import Ints
 from streaming.order.pool import PoolPass
+from streaming.order.recipe import Recipe
+from streaming.order.views import View
 
 _TOLERATED_FETCHES = 1.5
 
@@ -25,46 +29,94 @@ class Pass:
     topology: Topology
     batch_size: int
     drop_last: bool
+    pad: bool = True
+    by_group: bool = False
+    """Whether a batch is a run of positions, which dealing must keep together."""
 
     def dealer(self) -> Dealer:
-        lanes, position = self.start.settings.lanes, self.start.position
-        return Dealer(self.size, position, lanes, self.topology, self.batch_size, self.drop_last)
+        kind, start = GroupDealer if self.by_group else Dealer, self.start
+        options = self.topology, self.batch_size, self.drop_last, self.pad
+        return kind(self.size, start.position, start.settings.lanes, *options)
 
 
 class Planner:
-    def __init__(self, downloader: Downloader) -> None:
-        self._catalog = downloader.catalog
-        self._budget = downloader.budget
+    def __init__(self, downloader: Downloader, view: View, recipe: Recipe) -> None:
+        self.catalog, self._budget = downloader.catalog, downloader.budget
+        self.view, self.recipe, self.counts = view, recipe, view.counts
+        self.mixer = Mixer(recipe, self.catalog, self.counts)
+
+    def is_pool(self, start: Start) -> bool:
+        return start.members is not None or (self.recipe.is_pool and start.mix is None)
 
     def size(self, start: Start) -> int:
-        return int(self._offered(start).sum())
+        """The positions in the epoch."""
+        if not self.is_pool(start):
+            return self.mixer.timeline(start).size
+        return self.view.size if start.members is None else self._size_of(self._pool(start))
 
-    def order(self, start: Start) -> PoolPass:
-        catalog, settings = self._catalog, start.settings
-        shards = ranges(catalog.first_shards, np.array(start.shards or catalog.shards_per_stream))
-        counts = catalog.samples[shards]
-        window = settings.window(counts, catalog.raw_bytes[shards], start.epoch)
-        return PoolPass(shards, counts, settings, start.epoch, window)
+    def plan(
+        self, start: Start, topology: Topology, batch_size: int, drop_last: bool, pad: bool
+    ) -> Pass:
+        """Raises ValueError where a checkpoint's epoch depends on another batch size."""
+        start, method = start.on_nodes(topology.nodes), self.recipe.batching_method
+        grouped = method.endswith("per_stream") and not self.is_pool(start)
+        if grouped:
+            group = batch_size * (topology.ranks if method == "per_stream" else 1)
+            changed = (start.group, start.drop_short_groups) != (group, drop_last)
+            if changed and start.position and start.mix:
+                raise ValueError(
+                    f"With batching_method={method!r} the order depends on the batch size. Resume "
+                    f"with {start.group} samples per {'step' if method == 'per_stream' else 'rank'}"
+                    f" and drop_last={start.drop_short_groups}, not {group} and {drop_last}."
+                )
+            start = replace(start, group=group, drop_short_groups=drop_last)
+        by_group = grouped and method == "device_per_stream"
+        return Pass(start, self.size(start), topology, batch_size, drop_last, pad, by_group)
+
+    def order(self, start: Start) -> Order:
+        if not self.is_pool(start):
+            return self.mixer.order(start)
+        shards = self._pool(start)
+        window = self._window(shards, start)
+        return PoolPass(shards, self.counts[shards], start.settings, start.epoch, window)
+
+    def dealer(self, plan: Pass) -> Dealer:
+        """Like the plan's own, but able to deal."""
+        dealer = plan.dealer()
+        stratified = self.recipe.batching_method == "stratified" and not self.is_pool(plan.start)
+        if stratified and plan.topology.nodes > 1:
+            timeline = self.mixer.timeline(plan.start)
+            dealer.follow(lambda positions: timeline.locate(positions)[1])
+        return dealer
+
+    def trained(self, start: Start) -> int:
+        """The run's samples before this start, with dropped ones and without padding."""
+        if self.is_pool(start):
+            return start.epoch * self.size(start) + start.position
+        anchor = self.mixer.timeline(start).anchor_at(start.position)
+        return anchor.trained + start.position - anchor.position
 
     def check_cache_fits(self, plan: Pass) -> None:
         """Raises ValueError, with the settings that would fit, for a window beyond the cache."""
-        if not self._budget.is_tight:
+        if not self._budget.is_tight or not plan.size:
             return
-        offered, settings = self._offered(plan.start), plan.start.settings
-        window = settings.window(offered, self._catalog.raw_bytes, plan.start.epoch)
-        sizes = self._catalog.footprints[offered > 0]
-        lanes = max(map(len, plan.dealer().lanes_by_node()))
-        live = lanes * min(window, -(-len(sizes) // settings.lanes))
-        needed = int(min(live, len(sizes)) * sizes.mean())
+        settings, lanes = plan.start.settings, max(map(len, plan.dealer().lanes_by_node()))
+        live = needed = least = 0
+        for shards, window in self._windows(plan.start):
+            sizes = self.catalog.footprints[shards[self.counts[shards] > 0]]
+            count = min(len(sizes), lanes * min(window, -(-len(sizes) // settings.lanes)))
+            live, needed = live + count, needed + int(count * sizes.mean())
+            least += int(min(len(sizes), lanes) * sizes.mean())
         if needed <= self._budget.room:
             return
-        fitting = int(self._budget.room // (lanes * sizes.mean()))
-        if fitting and settings.algorithm == "window":
-            cure = f"shuffle_block_size to at most {fitting * plan.size // len(sizes)}"
-        elif fitting:
-            cure = "shuffle_algo to its default"
+        if least > self._budget.room:
+            cure = "fewer weighted streams, or num_canonical_nodes lower"
+        elif settings.algorithm == "window":
+            per_shard = self.view.size // int(np.count_nonzero(self.counts))
+            fitting = (self._budget.room - least) * live // (needed * lanes) + 1
+            cure = f"shuffle_block_size to at most {fitting * per_shard}"
         else:
-            cure = "num_canonical_nodes lower"
+            cure = "shuffle_algo to its default"
         raise ValueError(
             f"The order keeps {live} shards live on a node ({format_bytes(needed)}), which does "
             f"not fit cache_limit={self._budget.limit}. Raise cache_limit to at least "
@@ -72,7 +124,7 @@ class Planner:
         )
 
     def warn_of_repeated_fetches(self, plan: Pass) -> None:
-        fetching = any(not mirror.source.in_place for mirror in self._catalog.mirrors)
+        fetching = any(not mirror.source.in_place for mirror in self.catalog.mirrors)
         if plan.topology.nodes == 1 or not fetching:
             return
         lanes = np.concatenate(plan.dealer().lanes_by_node())
@@ -85,11 +137,21 @@ class Planner:
                 stacklevel=4,
             )
 
-    def _offered(self, start: Start) -> Ints:
-        """How many samples each shard offers. Shards appended since a checkpoint offer none."""
-        catalog = self._catalog
-        counts: Ints = catalog.samples
-        if start.shards is not None:
-            stops = (catalog.first_shards + np.array(start.shards))[catalog.stream_of]
-            counts = np.where(np.arange(len(catalog)) < stops, counts, 0)
-        return counts
+    def _pool(self, start: Start) -> Ints:
+        if start.members is None:
+            return np.arange(len(self.catalog))
+        streams, shards = np.array(start.members).T
+        return ranges(self.catalog.first_shards[streams], shards)
+
+    def _size_of(self, shards: Ints) -> int:
+        return int(self.counts[shards].sum())
+
+    def _window(self, shards: Ints, start: Start) -> int:
+        sizes = self.catalog.raw_bytes[shards]
+        return start.settings.window(self.counts[shards], sizes, start.epoch)
+
+    def _windows(self, start: Start) -> list[tuple[Ints, int]]:
+        if self.is_pool(start):
+            return [(shards := self._pool(start), self._window(shards, start))]
+        firsts, counts = self.catalog.first_shards, self.catalog.shards_per_stream
+        return [(firsts[n] + np.arange(counts[n]), w) for n, w in self.mixer.windows(start)]

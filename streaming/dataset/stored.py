@@ -1,11 +1,13 @@
 """What both dataset classes offer: the stored samples by id, and a view of their shards."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streaming.dataset.reading import Reading
 from streaming.dataset.samples import Sample, Samples
 
 
@@ -58,7 +60,7 @@ class _Spanner:
 
 
 class StoredSamples:
-    _samples: Samples
+    _reading: Reading
 
     def __getitem__(self, at: Any) -> Any:
         """A sample for an integer, and a list for a slice, a list or an array."""
@@ -67,14 +69,17 @@ class StoredSamples:
     def __iter__(self) -> Iterator[Any]:
         return (self[sample_id] for sample_id in range(self.num_samples))
 
-    def get_item(self, sample_id: int) -> Sample:
-        """The sample with this id, counted through all streams in stored order."""
-        return self._samples.get(sample_id)
+    def get_item(self, sample_id: int) -> Any:
+        """The sample at this index, counted through all streams in stored order."""
+        index, size = operator.index(sample_id), self.num_samples
+        if not -size <= index < size:
+            raise IndexError(f"There is no sample {index}: the dataset holds {size}.")
+        return self._reading.one(index % size, self._randomness)
 
     @property
     def num_samples(self) -> int:
-        """Stored samples in all streams."""
-        return self._samples.count
+        """Samples in all streams, or in the view, before weights."""
+        return self._reading.view.size
 
     @property
     def size(self) -> int:
@@ -100,6 +105,14 @@ class StoredSamples:
     @property
     def sample_offset_per_shard(self) -> NDArray[np.int64]:
         return np.array(self._samples.catalog.first_samples)
+
+    @property
+    def _samples(self) -> Samples:
+        return self._reading.stored
+
+    def _randomness(self) -> tuple[int, int]:
+        """The seed and the epoch, for random maps."""
+        return 0, 0
 
 
 def _select(holder: Any, at: Any, size: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from streaming.cache.source import Source
 from streaming.dataset.arguments import one_of, whole_number
+from streaming.dataset.weights import weight_of
 from streaming.format.hashes import HASHES
 from streaming.storage import LocalStore, is_url, join, open_store
 
@@ -26,6 +27,10 @@ class Stream:
     itself and is never written. With no `local`, the cache is a private folder under the
     temporary folder. `storage_options` are the store's, such as an endpoint and keys. Options
     left at None come from the StreamingDataset.
+
+    It takes at most one weight: `proportion` of the epoch, which may be a schedule
+    {samples trained: weight}; `repeat`, a multiple of its size; or `choose`, a count. `name`
+    identifies it in checkpoints.
     """
 
     def __init__(
@@ -34,7 +39,7 @@ class Stream:
         remote: Location | None = None,
         local: Location | None = None,
         split: str | None = None,
-        proportion: float | None = None,
+        proportion: float | Mapping[int, float] | None = None,
         repeat: float | None = None,
         choose: int | None = None,
         download_retry: int | None = None,
@@ -42,13 +47,15 @@ class Stream:
         validate_hash: str | None = None,
         keep_zip: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        name: str | None = None,
     ) -> None:
         if not remote and not local:
             raise ValueError("A stream needs `remote`, `local` or both.")
         if local and is_url(local) and not os.fspath(local).startswith("file:"):
             raise ValueError("`local` is a folder on this machine. Pass a URL as `remote`.")
-        if (proportion, repeat, choose) != (None, None, None):
-            raise NotImplementedError("Weights (proportion, repeat, choose) are not supported.")
+        weight_of(proportion, repeat, choose)
+        if name is not None and not (name and isinstance(name, str)):
+            raise ValueError(f"A stream's name is a str, not {name!r}.")
         if download_retry is not None:
             whole_number(download_retry, "download_retry")
         if download_timeout is not None and not download_timeout > 0:
@@ -57,7 +64,7 @@ class Stream:
             one_of(validate_hash, "validate_hash", HASHES)
         self.remote = os.fspath(remote) if remote else None
         self.local = os.fspath(local) if local else None
-        self.split = split or ""
+        self.split, self.name = split or "", name
         self.proportion, self.repeat, self.choose = proportion, repeat, choose
         self.download_retry = download_retry
         self.download_timeout = download_timeout

@@ -41,9 +41,9 @@ def _by_sample(dataset: StreamingDataset, plan: Pass, collate: Collate) -> Itera
 def _by_column(dataset: StreamingDataset, plan: Pass) -> Iterator[Any]:
     with closing(dataset._raw_batches(plan)) as batches:
         for run, part in batches:
-            columns = run.stacked(part)
+            columns = dataset._stacked(run, part)
             if columns is None:
-                yield default_collate(run.samples(part))
+                yield default_collate(dataset._listed(run, part, plan))
             else:
                 yield {name: _collated(values) for name, values in columns.items()}
                 del columns  # So that the next batch can reuse memory that is still in the cache.

@@ -2,11 +2,15 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from streaming.dataset.arguments import whole_number
 from streaming.dataset.iterator import batch_size_mismatch
+from streaming.dataset.planner import Pass
+from streaming.dataset.start import Start
 from streaming.dataset.streaming_dataset import StreamingDataset
 from streaming.loader.collation import collated_batches
 from streaming.loader.steps import Steps, Tally
@@ -45,26 +49,16 @@ class StreamingDataLoader(DataLoader[Any]):
             return super().__len__()
         if type(dataset).__len__ is not StreamingDataset.__len__:
             return super().__len__()
-        samples = dataset._samples_per_rank(self.batch_size, self.drop_last or dataset.drop_last)
-        return -(-samples // self.batch_size)
+        return dataset._whole_epoch(self.batch_size, self._drops).dealer().steps
 
     def __iter__(self) -> Any:
-        dataset = self.dataset
-        if not isinstance(dataset, StreamingDataset) or not self.batch_size:
+        if not isinstance(self.dataset, StreamingDataset) or not self.batch_size:
             return super().__iter__()
-        plan = dataset._begin(self.batch_size, self.drop_last or dataset.drop_last, by_loader=True)
-        batches: Iterator[Any]
-        if self.persistent_workers:
-            if self._steps and (earlier := self._steps()):
-                earlier.fail(RuntimeError("A newer iterator has taken the persistent workers."))
-            self._persistent = self._persistent or Workers(self, dataset)
-            batches = self._persistent.play(plan)
-        elif self.num_workers or self.pin_memory:
-            batches = Workers(self, dataset).play(plan)
-        else:
-            batches = collated_batches(dataset, plan, self.collate_fn)
-        self._tally = Tally(plan, dataset._passes)
-        steps = Steps(batches, self._tally, dataset._passes, not dataset._overrides("__iter__"))
+        if (earlier := self._live_steps()) is not None and (
+            self.persistent_workers or earlier._jump
+        ):
+            earlier.fail(RuntimeError("A newer iterator has taken this one's place."))
+        steps = self._play()
         self._steps = weakref.ref(steps)
         return steps
 
@@ -86,21 +80,79 @@ class StreamingDataLoader(DataLoader[Any]):
 
         None for other kinds of dataset.
         """
-        dataset, tally = self.dataset, self._tally
+        dataset = self.dataset
         if not isinstance(dataset, StreamingDataset):
             return None
-        if not self.batch_size:
-            raise ValueError("A loader with batch_size=None cannot count steps. Give it one.")
-        if tally is None or tally.commands_seen != dataset._passes.commands:
-            upcoming = dataset._passes.peek()[1].on_nodes(dataset._topology().nodes)
-            start, position = upcoming, upcoming.position
-        else:
-            start, position = tally.plan.start, tally.position
+        start, position = self._where()
         # A subclass may add keys of its own.
-        extra = dataset.state_dict(position - start.position, False)
+        overridden = type(dataset).state_dict is not StreamingDataset.state_dict
+        extra = dataset.state_dict(position - start.position, False) if overridden else {}
         return extra | dataset._checkpoint(start, position)
 
-    def load_state_dict(self, obj: Mapping[str, Any] | None) -> None:
-        """Make the next pass resume at the step after the checkpoint, on any topology."""
+    def load_state_dict(self, obj: Mapping[str, Any] | None, allow_changes: bool = False) -> None:
+        """Make the next pass resume at the step after the checkpoint, on any topology.
+
+        With `allow_changes`, the dataset's weights and streams may differ from the checkpoint's.
+        """
         if isinstance(self.dataset, StreamingDataset):
-            self.dataset.load_state_dict(obj or {})
+            # A subclass's method may not take the flag.
+            self.dataset.load_state_dict(obj or {}, *[True] * allow_changes)
+
+    def skip(self, steps: int) -> None:
+        """Jump over the next steps without reading them, before a pass or inside one.
+
+        Call it on every rank. Steps past the end of an epoch are taken from the next.
+        """
+        if not isinstance(self.dataset, StreamingDataset):
+            raise ValueError("Only a loader of a StreamingDataset can skip.")
+        steps, (start, position) = whole_number(steps, "steps"), self._where()
+        plan = self._plan(replace(start, position=position))
+        while steps > (available := plan.dealer().all_steps):
+            if not available and not plan.start.position:
+                raise ValueError("An epoch of this loader has no steps to skip.")
+            steps, plan = steps - available, self._plan(plan.start.of_epoch(plan.start.epoch + 1))
+        target = replace(plan.start, position=plan.dealer().position_after(steps), loaded=True)
+        running = self._tally and self._tally.commands_seen == self.dataset._passes.commands
+        if (live := self._live_steps()) is not None and (running or live._jump):
+            goes_on = target.epoch == start.epoch and steps < available
+            live.jump(self._play if goes_on else None)
+        self.dataset._passes.load(target)
+
+    @property
+    def _streaming(self) -> StreamingDataset:
+        assert isinstance(self.dataset, StreamingDataset)
+        return self.dataset
+
+    @property
+    def _drops(self) -> bool:
+        return self.drop_last or self._streaming.drop_last
+
+    def _live_steps(self) -> Steps | None:
+        return self._steps() if self._steps else None
+
+    def _plan(self, start: Start) -> Pass:
+        return self._streaming._plan(start, self.batch_size or 1, self._drops)
+
+    def _where(self) -> tuple[Start, int]:
+        """The pass that the loop is in, or the next one, and the position there."""
+        passes, tally = self._streaming._passes, self._tally
+        if not self.batch_size:
+            raise ValueError("A loader with batch_size=None cannot count steps. Give it one.")
+        if tally is not None and tally.commands_seen == passes.commands:
+            return tally.plan.start, tally.position
+        upcoming = self._plan(passes.peek()[1]).start
+        return upcoming, upcoming.position
+
+    def _play(self) -> Steps:
+        dataset = self._streaming
+        plan = dataset._begin(self.batch_size, self._drops, by_loader=True)
+        batches: Iterator[Any]
+        if self.persistent_workers:
+            self._persistent = self._persistent or Workers(self, dataset)
+            batches = self._persistent.play(plan)
+        elif self.num_workers or self.pin_memory:
+            batches = Workers(self, dataset).play(plan)
+        else:
+            batches = collated_batches(dataset, plan, self.collate_fn)
+        self._tally = Tally(plan, dataset._passes)
+        return Steps(batches, self._tally, dataset._passes, not dataset._overrides("__iter__"))

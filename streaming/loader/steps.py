@@ -1,6 +1,6 @@
 """The loader's iterator, which counts the steps that the training loop has been handed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from streaming.dataset.iterator import FailedPass
@@ -26,8 +26,7 @@ class Tally:
     @property
     def samples(self) -> int:
         """Handed to this rank."""
-        left = -(-(self.plan.size - self.plan.start.position) // self.plan.topology.ranks)
-        return min(self.steps * self.plan.batch_size, left)
+        return min(self.steps * self.plan.batch_size, self.dealer.samples)
 
 
 class Steps:
@@ -35,6 +34,7 @@ class Steps:
 
     def __init__(self, batches: Iterator[Any], tally: Tally, passes: Passes, exact: bool) -> None:
         self._batches, self._tally, self._passes, self._exact = batches, tally, passes, exact
+        self._jump: Callable[[], Steps] | None = None
         # An unfinished pass of one batch is a peek, and the next pass plays it again.
         self._counts_at = min(_PEEK_STEPS + 1, tally.dealer.steps)
         if not self._counts_at:
@@ -47,6 +47,9 @@ class Steps:
         return self._tally.dealer.steps
 
     def __next__(self) -> Any:
+        if self._jump:
+            restart, self._jump = self._jump, None
+            vars(self).update(vars(restart()), _counts_at=1)
         tally = self._tally
         try:
             batch = next(self._batches)
@@ -62,9 +65,15 @@ class Steps:
             self._passes.count(tally.plan.start)
         return batch
 
+    def jump(self, restart: "Callable[[], Steps] | None") -> None:
+        """Go on with the steps that `restart` gives, or for None, end."""
+        if not self._tally.ended:
+            self._batches, self._jump = iter(()), restart
+            self._exact, self._counts_at = False, 0
+
     def fail(self, error: BaseException) -> None:
         """Let go of the batches, and raise `error` from now on."""
-        self._batches = FailedPass(error)
+        self._batches, self._jump = FailedPass(error), None
 
     def _end(self) -> None:
         tally, self._batches = self._tally, iter(())

@@ -1,6 +1,7 @@
 """Cutting an epoch's positions into steps, and each step into one batch per rank."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,8 @@ class Dealer:
     it is cut, so that neighbouring ranks share lanes and a node reads only its own.
     """
 
+    group = 1
+
     def __init__(
         self,
         size: int,
@@ -35,6 +38,7 @@ class Dealer:
         topology: Topology,
         batch_size: int,
         drop_last: bool,
+        pad: bool = True,
     ) -> None:
         self.size = size
         self.batch_size = batch_size
@@ -45,19 +49,31 @@ class Dealer:
         self._nodes = min(topology.nodes, topology.ranks)
         self._full_steps, rest = divmod(size - start, self.step_size)
         self._rest = 0 if drop_last else rest
-        self.steps = self._full_steps + (self._rest > 0)
+        self._pad = pad
+        each, extra = divmod(self._rest, topology.ranks)
+        last = each + (extra > (0 if pad else topology.rank))
+        self.all_steps = self._full_steps + (self._rest > 0)
+        self.steps = self._full_steps + (last > 0)
+        """This rank's. Without padding, it may sit the last step out."""
+        self.samples = self._full_steps * batch_size + last
         self._batch_at_phase: dict[int, Ints] = {}
+        self._place_of: Callable[[Ints], Ints] | None = None
+
+    def follow(self, place_of: Callable[[Ints], Ints]) -> None:
+        """For an order in which position p is in lane `place_of(p) % lanes`."""
+        self._place_of = place_of
 
     def position_after(self, steps: int) -> int:
         """Where to resume after that many steps. A dropped last step counts as done."""
-        if steps and steps >= self.steps:
+        if steps and steps >= self.all_steps:
             return self.size
         return self._start + steps * self.step_size
 
     def deal(self, steps: Ints) -> tuple[Ints, NDArray[np.bool_]]:
         """This rank's batches for these rising steps, end to end, and which entries are padding."""
         firsts = self._start + steps[steps < self._full_steps] * self.step_size
-        phases, phase_of_step = np.unique(firsts % self._lanes, return_inverse=True)
+        alike = firsts if self._place_of else firsts % self._lanes
+        phases, phase_of_step = np.unique(alike, return_inverse=True)
         batches = np.array([self._batch(phase) for phase in phases.tolist()], np.int64)
         positions = (batches.reshape(-1, self.batch_size)[phase_of_step] + firsts[:, None]).ravel()
         if len(firsts) == len(steps):
@@ -80,11 +96,12 @@ class Dealer:
         return [np.unique(part) for part in np.array_split(lanes, self._nodes, axis=1)]
 
     def _batch(self, phase: int) -> Ints:
-        if phase not in self._batch_at_phase:
+        if (batch := self._batch_at_phase.get(phase)) is None:
             first = self._topology.rank * self.batch_size
-            step = self._sorted(phase, self.step_size)
-            self._batch_at_phase[phase] = step[first : first + self.batch_size].copy()
-        return self._batch_at_phase[phase]
+            batch = self._sorted(phase, self.step_size)[first : first + self.batch_size].copy()
+            if not self._place_of:
+                self._batch_at_phase[phase] = batch
+        return batch
 
     def _last_batch(self) -> tuple[Ints, bool]:
         """An even part of the short step. A rank that falls one short repeats a sample."""
@@ -93,20 +110,48 @@ class Dealer:
         step = begin + self._sorted(begin, self._rest)
         each, extra = divmod(self._rest, ranks)
         own = step[rank * each + min(rank, extra) :][: each + (rank < extra)]
-        if not extra or rank < extra:
+        if not extra or rank < extra or not self._pad:
             return own, False
         # One of its own, whose shard it has anyway.
         if len(own):
             return np.append(own, own[0]), True
-        if (earlier := begin - self.step_size) >= 0:
-            return earlier + self._batch(earlier % self._lanes)[-1:], True
+        if (earlier := begin - self.step_size) >= self._start:
+            return earlier + self._batch(earlier)[-1:], True
         return step[rank % self._rest :][:1], True
 
     def _sorted(self, first: int, count: int) -> Ints:
         """The offsets within a step that begins at `first`, in the order that ranks take them."""
         if self._topology.ranks == 1:
             return np.arange(count)
-        lane = (first + np.arange(count)) % self._lanes
+        positions = first + np.arange(count)
+        lane = (self._place_of(positions) if self._place_of else positions) % self._lanes
         # Any step holds equally many of each residue, even a step that misses some lanes.
         groups = math.gcd(self._lanes, self._nodes)
         return np.argsort(lane % groups * self._lanes + lane, kind="stable")
+
+
+class GroupDealer(Dealer):
+    """Keeps each run of `batch_size` positions together, as one rank's batch."""
+
+    def __init__(
+        self,
+        size: int,
+        start: int,
+        lanes: int,
+        topology: Topology,
+        batch_size: int,
+        drop_last: bool,
+        pad: bool = True,
+    ) -> None:
+        first, self._shift = divmod(start, batch_size)
+        super().__init__(first + (size - start) // batch_size, first, lanes, topology, 1, drop_last)
+        self.group, self._positions = batch_size, size
+        self.samples *= batch_size
+
+    def position_after(self, steps: int) -> int:
+        return min(super().position_after(steps) * self.group + self._shift, self._positions)
+
+    def deal(self, steps: Ints) -> tuple[Ints, NDArray[np.bool_]]:
+        groups, padding = super().deal(steps)
+        positions = groups[:, None] * self.group + self._shift + np.arange(self.group)
+        return positions.ravel(), padding.repeat(self.group)

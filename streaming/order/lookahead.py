@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +10,25 @@ from numpy.typing import NDArray
 from streaming.order.arrays import earliest
 from streaming.order.dealing import Dealer
 from streaming.order.permutation import Ints
-from streaming.order.pool import PoolPass
 
 _CHUNK_SAMPLES = 8192  # Enough to hide NumPy's cost per call, and still within the CPU's cache.
+_SAMPLES_PER_POOL, _MAX_CHUNK_SAMPLES = 4096, 2**17
+
+
+class Order(Protocol):
+    """One epoch."""
+
+    size: int
+    window: int
+    """Shards live in a lane."""
+    pools: int
+    """How many orders it is made of. Each costs its own calls of NumPy."""
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+        """The shard at each position, which of the samples that it offers, and if it is padding."""
+
+    def next_uses(self, lanes: Ints, position: int) -> tuple[Ints, Ints]:
+        """The shards that those lanes need from `position` on, and about when. Some twice."""
 
 
 class Chunk(NamedTuple):
@@ -26,7 +42,7 @@ class Chunk(NamedTuple):
 class Lookahead:
     """Plays the steps `first_step`, `first_step + stride` and so on."""
 
-    def __init__(self, order: PoolPass, dealer: Dealer, first_step: int, stride: int) -> None:
+    def __init__(self, order: Order, dealer: Dealer, first_step: int, stride: int) -> None:
         self._order, self._dealer = order, dealer
         self._steps = range(first_step, dealer.steps, stride)
         self._chunks: deque[Chunk] = deque()
@@ -48,10 +64,14 @@ class Lookahead:
         return earliest(shards, ahead, np.arange(len(ahead))), len(ahead) < horizon
 
     def _resolve(self) -> bool:
-        count = -(-_CHUNK_SAMPLES // self._dealer.batch_size)
+        samples = max(
+            _CHUNK_SAMPLES, min(_SAMPLES_PER_POOL * self._order.pools, _MAX_CHUNK_SAMPLES)
+        )
+        count = -(-samples // (self._dealer.batch_size * self._dealer.group))
         steps, self._steps = self._steps[:count], self._steps[count:]
         if not steps:
             return False
         positions, is_padding = self._dealer.deal(np.arange(steps.start, steps.stop, steps.step))
-        self._chunks.append(Chunk(*self._order.resolve(positions), is_padding))
+        shards, slots, repeats = self._order.locate(positions)
+        self._chunks.append(Chunk(shards, slots, is_padding | repeats))
         return True

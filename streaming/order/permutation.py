@@ -24,9 +24,9 @@ def derive_key(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def subkeys(key: int, numbers: Ints) -> Keys:
+def subkeys(key: int | Keys, numbers: Ints) -> Keys:
     """An unrelated key for each number."""
-    return _mix(numbers.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key))
+    return _mix(numbers.astype(np.uint64) * np.uint64(_GOLDEN) + np.asarray(key, np.uint64))
 
 
 def permute(indices: Ints, sizes: Ints | int, keys: Keys | int) -> Ints:

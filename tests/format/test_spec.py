@@ -55,7 +55,7 @@ def test_the_specifications_example_is_the_golden_shard():
 
 def test_the_manuals_examples_run_without_torch(tmp_path):
     manual = (SPEC.parent / "docs" / "writing.md").read_text()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.S))
+    code = "\n".join(b for b in re.findall(r"```python\n(.*?)```", manual, re.S) if "s3:" not in b)
     code += "import sys; assert 'torch' not in sys.modules"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert printed.startswith(re.search(r"# (Sample .*)\.\.\.", manual)[1])

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 
 from streaming import StreamingDataLoader, StreamingDataset
 from tests.datasets import ids_of, write_shards
 from tests.ranks import Job
+from tests.reading.configurations import CONFIGURATIONS, write_streams
 
 COUNTS = [(7 * shard) % 31 for shard in range(90)]
 ORDERS = [
@@ -30,6 +32,11 @@ CHECKPOINT = {
     "shuffle_algo": "window",
     "shuffle_block_size": 100,
     "window_cache_limit": None,
+    "samples_in_epoch": sum(COUNTS),
+    "samples_trained": 2 * sum(COUNTS) + 400,
+    "view": "",
+    "mixture": "",
+    "stream_names": [""],
     "stream_shards": [90],
     "stream_fingerprints": ["2ad0c3a3f2a144533036d444"],
 }
@@ -56,3 +63,42 @@ def test_a_stored_checkpoint_resumes(data):
     loader = StreamingDataLoader(StreamingDataset(local=data, shuffle=True), 8)
     loader.load_state_dict(CHECKPOINT)
     assert ids_of(loader)[0] == AFTER_CHECKPOINT
+
+
+CONFIGURATION_DIGESTS = {
+    "unshuffled": "bd5ddfcee2e1fa8e",
+    "shuffled": "a35882955e86ec7f",
+    "one lane": "36437734bd6f5ab2",
+    "many lanes": "0702f4a0f42c4dea",
+    "perfect": "55575c94142c1664",
+    "streams": "abd921765655a452",
+    "proportions": "bc453ef8d2bde41d",
+    "unshuffled mix": "ccf0146c8419cf21",
+    "counts in many lanes": "ef1f6e64b97326f9",
+    "epoch_size": "85f27439b515168c",
+    "fixed": "c3cdd998fd9f0ef3",
+    "spread": "05bdf241ef2629f6",
+    "schedule": "5c7124edbcc2f316",
+    "stratified": "5c5d59038acea1d6",
+    "per_stream": "f76611c930090b99",
+    "device_per_stream": "d5219a8859318671",
+    "select": "e95ec1ab45c03af4",
+    "chained views": "c35d00a3d4a3e8a2",
+    "split": "bd95ec66607e436a",
+    "filter and map": "180f0de6ff4b2c29",
+    "a split of a mix": "795396d57b4f52ac",
+}
+
+
+@pytest.mark.filterwarnings("ignore:With num_canonical_nodes")
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+def test_mixtures_and_views(tmp_path, name):
+    folders = write_streams(tmp_path)
+    assert digest(lambda: CONFIGURATIONS[name].make(folders)) == CONFIGURATION_DIGESTS[name]
+
+
+def test_a_stored_checkpoint_of_a_mixture_resumes_into_a_new_mix(tmp_path):
+    state = json.loads(Path(__file__).with_name("mixture-checkpoint.json").read_text())
+    dataset = CONFIGURATIONS["proportions"].make(write_streams(tmp_path))
+    dataset.load_state_dict(state, allow_changes=True)
+    assert ids_of(StreamingDataLoader(dataset, 8))[0] == [77, 46, 155, 79, 1036, 1074, 1018, 2033]

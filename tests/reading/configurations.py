@@ -21,6 +21,7 @@ class Configuration(NamedTuple):
     make: Callable
     check_epoch: Callable
     """Takes the Counter of the ids in epoch 0."""
+    batching: str = "random"
 
 
 def dataset(*weights, **options):
@@ -41,6 +42,44 @@ def once(*id_lists):
     return check
 
 
+def taking(*quotas):
+    """That many of each stream, with no sample twice before all have come once."""
+
+    def check(counts):
+        for ids, quota in zip((A, B, C), quotas, strict=False):
+            seen = [counts[number] for number in ids]
+            assert (sum(seen), max(seen) - min(seen) <= 1) == (quota, True)
+        assert counts.total() == sum(quotas)
+
+    return check
+
+
+def distinct(count):
+    def check(counts):
+        assert len(counts) == counts.total() == count
+
+    return check
+
+
+def view(make, derive):
+    return lambda folders: derive(make(folders))
+
+
+def batched(method):
+    def check(counts):
+        assert set(counts) == {*A, *B, *C}
+
+    return Configuration(dataset({}, {}, {}, batching_method=method), check, method)
+
+
+def with_noise(sample, rng):
+    return sample | {"noise": rng.random()}
+
+
+SHARES = {"proportion": 5}, {"proportion": 3}, {"proportion": 2}
+SCHEDULE = {"proportion": {0: 1, 50: 0, 250: 1}}, {"proportion": {0: 0, 50: 1}}
+COUNTS = {"choose": 50}, {"repeat": 1.5}, {}
+
 CONFIGURATIONS = {
     "unshuffled": Configuration(dataset(shuffle=False), once(A)),
     "shuffled": Configuration(dataset(), once(A)),
@@ -48,4 +87,37 @@ CONFIGURATIONS = {
     "many lanes": Configuration(dataset(num_canonical_nodes=64), once(A)),
     "perfect": Configuration(dataset(shuffle_algo="perfect"), once(A)),
     "streams": Configuration(dataset({}, {}, {}), once(A, B, C)),
+    "proportions": Configuration(dataset(*SHARES, epoch_size=250), taking(125, 75, 50)),
+    "unshuffled mix": Configuration(dataset(*COUNTS, shuffle=False), taking(50, 145, 40)),
+    "counts in many lanes": Configuration(
+        dataset(*COUNTS, num_canonical_nodes=16, shuffle_block_size=None), taking(50, 145, 40)
+    ),
+    "epoch_size": Configuration(dataset(epoch_size=100), taking(100)),
+    "fixed": Configuration(dataset(*COUNTS, sampling_method="fixed"), taking(50, 145, 40)),
+    "spread": Configuration(dataset(*COUNTS, sampling_granularity=2), taking(50, 145, 40)),
+    "schedule": Configuration(dataset(*SCHEDULE, epoch_size=130), taking(50, 80)),
+    "stratified": Configuration(
+        dataset(*SHARES, epoch_size=250, batching_method="stratified"), taking(125, 75, 50)
+    ),
+    "per_stream": batched("per_stream"),
+    "device_per_stream": batched("device_per_stream"),
+    "select": Configuration(view(dataset(), lambda d: d.select(A[::2])), once(A[::2])),
+    "chained views": Configuration(
+        view(dataset({}, {}, shuffle=False), lambda d: d.skip(150).exclude(A[160:]).shuffle(3)),
+        once(A[150:160], B),
+    ),
+    "split": Configuration(
+        view(dataset(), lambda d: d.train_test_split(0.4)["test"]), distinct(84)
+    ),
+    "filter and map": Configuration(
+        view(dataset(), lambda d: d.filter(lambda s: s["id"] % 2).map(with_noise, with_rng=True)),
+        once(A[1::2]),
+    ),
+    "a split of a mix": Configuration(
+        view(
+            dataset(*SHARES, epoch_size=100, with_ids=True, pad="mask"),
+            lambda d: d.train_test_split(0.1, seed=2)["train"],
+        ),
+        taking(50, 30, 20),
+    ),
 }

@@ -1,0 +1,60 @@
+"""Questions about a run that the order answers without reading data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streaming.dataset.planner import Planner
+from streaming.dataset.start import Start
+from streaming.order.dealing import Topology
+from streaming.order.permutation import Ints
+
+
+def describe(planner: Planner, start: Start, names: Sequence[str]) -> list[dict[str, Any]]:
+    mixer = planner.mixer
+    if planner.is_pool(start):
+        shards = dict(start.members or enumerate(map(len, mixer.counts)))
+        taken = [int(c[: shards.get(n, 0)].sum()) for n, c in enumerate(mixer.counts)]
+    else:
+        timeline = mixer.timeline(start)
+        taken = (timeline.final_cursors - timeline.anchor.cursors).tolist()
+    total = max(1, sum(taken))
+    return [
+        {
+            "name": name or None,
+            "location": mirror.source.store.url,
+            "samples": size,
+            "share": count / total,
+            "samples_per_epoch": count,
+            "passes": count / max(1, size),
+        }
+        for name, mirror, size, count in zip(
+            names, planner.catalog.mirrors, mixer.sizes, taken, strict=True
+        )
+    ]
+
+
+def step_ids(
+    planner: Planner, start: Start, step: int, size: int, per_rank: int | None, drop_last: bool
+) -> Ints:
+    method = planner.recipe.batching_method
+    if method == "device_per_stream" and start.group == 1 and not per_rank:
+        raise ValueError(f"Under {method}, the order depends on batch_size. Give the dataset one.")
+    batch = (per_rank or start.group) if method == "device_per_stream" else size
+    drop_last = drop_last or start.drop_short_groups
+    plan = planner.plan(start, Topology(), batch, drop_last, True)
+    if step * size >= plan.size:
+        raise IndexError(f"Epoch {start.epoch} has {-(-plan.size // size)} steps of {size}.")
+    mix = start.mix
+    if mix and (start.epoch, step * size) < (mix.anchor.epoch, mix.anchor.position):
+        raise ValueError(
+            "That step is before the loaded checkpoint's epoch, or before its mix changed. Ask "
+            "with an earlier checkpoint loaded, or none."
+        )
+    positions = np.arange(step * size, min((step + 1) * size, plan.size))
+    shards, slots, repeats = planner.order(replace(plan.start, position=step * size)).locate(
+        positions
+    )
+    return planner.view.stored_ids(planner.view.starts[shards] + slots)[~repeats]

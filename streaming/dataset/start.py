@@ -1,0 +1,38 @@
+"""Where a pass begins, and all that fixes its order."""
+
+from dataclasses import dataclass, replace
+
+from streaming.order.endless import Era
+from streaming.order.settings import OrderSettings
+from streaming.order.timeline import Anchor
+
+
+@dataclass(frozen=True)
+class Mix:
+    """How far each stream of a mixture had come when a checkpoint was loaded."""
+
+    anchor: Anchor
+    eras: tuple[tuple[Era, ...], ...]
+
+
+@dataclass(frozen=True)
+class Start:
+    settings: OrderSettings
+    initial_nodes: int = 0
+    """0 until the first pass, which also settles `settings.lanes` if that is 0."""
+    epoch: int = 0
+    position: int = 0
+    members: tuple[tuple[int, int], ...] | None = None
+    """The pool that a checkpoint's epoch began with: streams, each with its count of shards."""
+    loaded: bool = False
+    mix: Mix | None = None
+    group: int = 1
+    """Samples that the batching method keeps to one stream."""
+    drop_short_groups: bool = False
+
+    def of_epoch(self, epoch: int) -> "Start":
+        return replace(self, epoch=epoch, position=0, members=None, loaded=False)
+
+    def on_nodes(self, nodes: int) -> "Start":
+        settings = replace(self.settings, lanes=self.settings.lanes or nodes)
+        return replace(self, settings=settings, initial_nodes=self.initial_nodes or nodes)

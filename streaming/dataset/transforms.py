@@ -1,0 +1,51 @@
+"""What `map` and a later `select_columns` do to a batch of samples."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streaming.order.permutation import Ints, derive_key
+
+Randomness = Callable[[], tuple[int, int]]
+"""Gives the seed and the epoch."""
+Transform = Callable[[list[Any], Ints, Randomness], list[Any]]
+
+
+@dataclass(frozen=True)
+class Map:
+    function: Callable[..., Any]
+    batched: bool
+    with_rng: bool
+    number: int
+    """Its place among a dataset's maps, so that two do not draw the same numbers."""
+
+    def __call__(self, samples: list[Any], ids: Ints, randomness: Randomness) -> list[Any]:
+        extras = []
+        if self.with_rng:
+            key = *randomness(), self.number
+            extras = [[np.random.default_rng(derive_key(*key, n)) for n in ids.tolist()]]
+        if not self.batched:
+            # Not map(), which would take a StopIteration from the function for its own end.
+            results = [self.function(*row) for row in zip(samples, *extras, strict=True)]
+            if any(result is None for result in results):
+                raise TypeError("the function must return the sample. To drop some, use filter")
+            return results
+        names = dict.fromkeys(name for sample in samples for name in sample)
+        columns = self.function({n: [sample.get(n) for sample in samples] for n in names}, *extras)
+        lengths = {len(v) for v in columns.values()} if isinstance(columns, Mapping) else None
+        if lengths != {len(samples)}:
+            raise ValueError(
+                "a batched function must return a dict of columns with as many rows as it was "
+                "given, or ranks would take unequal steps"
+            )
+        return [{name: values[n] for name, values in columns.items()} for n in range(len(samples))]
+
+
+@dataclass(frozen=True)
+class Keep:
+    names: tuple[str, ...]
+
+    def __call__(self, samples: list[Any], ids: Ints, randomness: Randomness) -> list[Any]:
+        return [{name: sample[name] for name in self.names} for sample in samples]

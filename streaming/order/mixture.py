@@ -1,0 +1,41 @@
+"""One epoch of a mixture: position -> sample."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streaming.order.arrays import starts_of
+from streaming.order.endless import Endless
+from streaming.order.permutation import Ints
+from streaming.order.timeline import Timeline
+
+
+class MixturePass:
+    def __init__(self, timeline: Timeline, streams: Sequence[Endless], window: int) -> None:
+        self._timeline, self._streams = timeline, streams
+        self.size, self.window, self.pools = timeline.size, window, len(streams)
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+        streams, places, repeats = self._timeline.locate(positions)
+        # Each stream's places are nearly in order already, so this beats one sort by both.
+        order = np.argsort(streams.astype(np.min_scalar_type(self.pools)), kind="stable")
+        starts = starts_of(np.bincount(streams))
+        shards, slots = np.empty_like(places), np.empty_like(places)
+        for stream in np.flatnonzero(np.diff(starts)).tolist():
+            own = order[starts[stream] : starts[stream + 1]]
+            own = own[np.argsort(places[own], kind="stable")]
+            shards[own], slots[own] = self._streams[stream].resolve(places[own])
+        return shards, slots, repeats
+
+    def next_uses(self, lanes: Ints, position: int) -> tuple[Ints, Ints]:
+        position = max(position, self._timeline.anchor.position)
+        cursors, stops = self._timeline.anchor_at(position).cursors, self._timeline.final_cursors
+        shards, times = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for stream, cursor, stop in zip(self._streams, cursors, stops.tolist(), strict=True):
+            if cursor < stop:
+                needed, places = stream.next_uses(lanes, cursor, stop)
+                pace = (self.size - position) / (stop - cursor)
+                shards.append(needed)
+                times.append(position + ((places - cursor) * pace).astype(np.int64))
+        return np.concatenate(shards), np.concatenate(times)

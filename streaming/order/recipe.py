@@ -1,0 +1,69 @@
+"""What a mixture is asked to be: weights, schedules and the epoch's size."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Literal
+
+Batching = Literal["random", "stratified", "per_stream", "device_per_stream"]
+Sizes = tuple[int, ...]
+"""The samples that each stream offers."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    proportion: tuple[tuple[int, float], ...] | None = None
+    """Pairs of a count of samples trained, rising, and the weight from then on."""
+    repeat: float | None = None
+    choose: int | None = None
+
+    def at(self, trained: int, size: int) -> Fraction:
+        if self.proportion is not None:
+            begun = [0.0, *(weight for start, weight in self.proportion if start <= trained)]
+            return Fraction(repr(begun[-1]))
+        if self.repeat is not None:
+            return Fraction(int(Fraction(repr(self.repeat)) * size))
+        return Fraction(size if self.choose is None else self.choose)
+
+    def __str__(self) -> str:
+        if self.proportion is not None:
+            schedule = dict(self.proportion)
+            return f"proportion={schedule[0] if list(schedule) == [0] else schedule}"
+        if self.repeat is not None:
+            return f"repeat={self.repeat}"
+        return "no weight" if self.choose is None else f"choose={self.choose}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    weights: tuple[Weight, ...]
+    epoch_size: int | None = None
+    sampling_method: Literal["balanced", "fixed"] = "balanced"
+    sampling_granularity: int | None = None
+    batching_method: Batching = "random"
+
+    @cached_property
+    def is_pool(self) -> bool:
+        """Whether the streams' shards can simply be shuffled together."""
+        unweighted = set(self.weights) == {Weight()} and self.epoch_size is None
+        return unweighted and (self.batching_method == "random" or len(self.weights) == 1)
+
+    @cached_property
+    def changes(self) -> list[int]:
+        """The counts of samples trained at which the weights change, from 0 on."""
+        return sorted({0, *(start for w in self.weights for start, _ in w.proportion or ())})
+
+    def samples(self, sizes: Sizes) -> int:
+        """In an epoch."""
+        if self.weights[0].proportion is not None:
+            return self.epoch_size or sum(sizes)
+        return self.epoch_size or sum(self.weights_at(0, sizes))
+
+    def weights_at(self, trained: int, sizes: Sizes) -> list[int]:
+        weights = [w.at(trained, size) for w, size in zip(self.weights, sizes, strict=True)]
+        scale = math.lcm(*(weight.denominator for weight in weights))
+        return [int(weight * scale) for weight in weights]
+
+    def next_change(self, trained: int) -> int:
+        return next((start for start in self.changes if start > trained), 2**200)
