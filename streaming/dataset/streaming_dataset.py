@@ -21,6 +21,7 @@ from streaming.dataset.shuffle_flag import ShuffleAttribute
 from streaming.dataset.stream import Location, Stream
 from streaming.dataset.views import Views
 from streaming.dataset.weights import recipe_of, weight_of
+from streaming.dataset.wrappers import refuse_second_split
 from streaming.format.sizes import parse_bytes, parse_count
 from streaming.order.settings import MAX_LANES, Algorithm, OrderSettings
 from streaming.world import World
@@ -192,6 +193,7 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         return self._whole_epoch(self.batch_size or 1, self.drop_last).dealer().samples
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_second_split(self._topology().ranks)
         plan, self._assigned_pass = self._assigned_pass, None
         plan = plan or self._begin(self.batch_size, self.drop_last, by_loader=False)
         return iterate_samples(self._sample_batches(plan), self.batch_size)
