@@ -68,9 +68,17 @@ class Passes:
         with self._progress() as progress:
             return progress.current, progress.upcoming, progress.named
 
-    def load(self, start: Start) -> None:
+    def load(self, start: Start, named: bool = False) -> None:
         with self._command() as progress:
-            progress.upcoming, progress.named = start, False
+            progress.upcoming, progress.named = start, named
+
+    def rejoin(self, start: Start) -> None:
+        """In a worker that resumes by itself: tell the parent which pass comes after."""
+        self._iterations_in_worker += 1
+        with self._progress() as progress:
+            epoch = progress.upcoming.epoch if progress.named else 0
+            progress.current, progress.named = start, epoch > start.epoch
+            progress.upcoming = start.of_epoch(max(epoch, start.epoch + 1))
 
     def set_epoch(self, epoch: int) -> None:
         with self._command() as progress:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -11,6 +11,8 @@ from torch.utils.data import get_worker_info
 
 from streaming.dataset import checkpoint
 from streaming.dataset.batches import Run, read_batches
+from streaming.dataset.cursor import KEY, Cursor, is_called_by, steps_done
+from streaming.dataset.numpy_batches import collate
 from streaming.dataset.passes import Passes, consuming_process
 from streaming.dataset.planner import Pass, Planner
 from streaming.dataset.reading import add_field
@@ -26,6 +28,8 @@ _UNBATCHED_SAMPLES, _UNBATCHED_BYTES = 64, 1 << 20
 
 
 class Playing(StoredSamples):
+    batch_size: int | None
+    drop_last: bool
     pad: bool | Literal["mask"]
     predownload: int | None
     replication: int | None
@@ -35,7 +39,7 @@ class Playing(StoredSamples):
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
         world = (os.getpid(), self._world()) if is_spawning() else None
-        return self.__dict__ | {"_parents_world": world, "_at_hand": {}}
+        return self.__dict__ | {"_parents_world": world, "_at_hand": {}, "_cursor": None}
 
     def _start_afresh(self, settings: OrderSettings, recipe: Recipe) -> None:
         self._given_settings = settings
@@ -43,6 +47,9 @@ class Playing(StoredSamples):
         self._passes = Passes(Start(settings))
         self._parents_world: tuple[int, World] | None = None
         self._assigned_pass: Pass | None = None
+        self._cursor: Cursor | None = None
+        self._rejoining: tuple[Start, int] | None = None
+        self._steps_done = 0
         self._at_hand: dict[int, list[Any]] = {}
 
     @property
@@ -109,6 +116,61 @@ class Playing(StoredSamples):
             self._planner.warn_of_repeated_fetches(plan)
         return plan
 
+    def _begin_counting(self, batch_size: int | None) -> Cursor:
+        if self._rejoining:
+            (start, self._steps_done), self._rejoining = self._rejoining, None
+            self._passes.rejoin(start)
+            size = batch_size or self._size_for_no_batches(self.drop_last)
+            plan = self._plan(start, size, self.drop_last)
+        else:
+            plan, self._steps_done = self._begin(batch_size, self.drop_last, by_loader=False), 0
+        self._cursor = Cursor(plan, batch_size is None, self._steps_done)
+        self._cursor_commands = self._passes.commands
+        return self._cursor
+
+    def _counted_state(self) -> dict[str, Any]:
+        """Of what this copy has handed out itself."""
+        (current, upcoming, _), cursor = self._passes.peek(), self._cursor
+        in_worker = get_worker_info() is not None
+        if self._rejoining or cursor is None or self._cursor_commands != self._passes.commands:
+            if in_worker:  # A subclass's `__iter__` is a generator, and has not started.
+                start, steps = self._rejoining or (upcoming, 0)
+                plan = self._plan(start, self.batch_size or 1, self.drop_last)
+                cursor = Cursor(plan, self.batch_size is None, steps)
+            elif current is None:
+                return self._checkpoint(
+                    upcoming.on_nodes(self._topology().nodes), upcoming.position
+                )
+        if cursor is None or not (in_worker or current == cursor.plan.start):
+            raise ValueError(
+                "A loader is reading this dataset, so only it knows the position. Call "
+                "StreamingDataLoader.state_dict(), or pass the number of samples trained on."
+            )
+        position, added = cursor.state()
+        return self._checkpoint(cursor.plan.start, position) | added
+
+    def _load(self, start: Start, state: Mapping[str, Any]) -> None:
+        if KEY not in state:
+            self._passes.load(start)
+            return
+        # StatefulDataLoader plays the saved pass again even when it is finished, and then the next.
+        steps = steps_done(state, self.batch_size and self.batch_size * self._topology().ranks)
+        if get_worker_info():
+            self._rejoining = start, steps
+        else:
+            self._passes.load(start, named=is_called_by("torchdata."))
+
+    def _numpy_batches(self, cursor: Cursor) -> Generator[Any, None, None]:
+        overridden = self._overrides("__getitem__", "get_item")
+        with closing(self._raw_batches(cursor.plan)) as batches:
+            for run, part in batches:
+                if overridden or (columns := self._stacked(run, part)) is None:
+                    batch = collate(self._listed(run, part, cursor.plan, overridden))
+                else:
+                    batch = {name: collate(values) for name, values in columns.items()}
+                cursor.advance(part.stop - part.start)
+                yield [batch]
+
     def _size_for_no_batches(self, drop_last: bool) -> int:
         """Alone, or in a lane of its own, a rank's order is the same for any batch size."""
         worker, ranks = get_worker_info(), self._topology().ranks
@@ -124,6 +186,7 @@ class Playing(StoredSamples):
     def _raw_batches(self, plan: Pass) -> Generator[tuple[Run, slice], None, None]:
         worker = get_worker_info()
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+        first, self._steps_done = first + self._steps_done * stride, 0
         return read_batches(self._samples, self._planner, plan, first, stride, self.predownload)
 
     def _sample_batches(self, plan: Pass) -> Generator[list[Any], None, None]:

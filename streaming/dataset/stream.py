@@ -8,6 +8,7 @@ from typing import Any
 
 from streaming.cache.source import Source
 from streaming.dataset.arguments import one_of, whole_number
+from streaming.dataset.registry import Registry
 from streaming.dataset.weights import weight_of
 from streaming.format.hashes import HASHES
 from streaming.storage import LocalStore, is_url, join, open_store
@@ -104,3 +105,7 @@ class Stream:
             validate_hash=self.validate_hash or None,
             keep_zip=bool(self.keep_zip) and not in_place,
         )
+
+
+streams_registry = Registry()
+streams_registry.register("stream", func=Stream)

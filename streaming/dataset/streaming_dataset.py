@@ -1,7 +1,7 @@
 """StreamingDataset."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
@@ -11,14 +11,15 @@ from torch.utils.data import IterableDataset
 
 from streaming.dataset.arguments import one_of, optional_count, whole_number
 from streaming.dataset.describing import describe, step_ids
-from streaming.dataset.iterator import iterate_samples
+from streaming.dataset.iterator import batch_size_mismatch, iterate_samples
 from streaming.dataset.members import StreamMembers
 from streaming.dataset.playing import Playing
 from streaming.dataset.reading import Reading, Replacements, whole_view
 from streaming.dataset.resuming import resume
 from streaming.dataset.samples import Samples
 from streaming.dataset.shuffle_flag import ShuffleAttribute
-from streaming.dataset.stream import Location, Stream
+from streaming.dataset.stream import Location, Stream, streams_registry
+from streaming.dataset.transforms import DecodeColumns
 from streaming.dataset.views import Views
 from streaming.dataset.weights import recipe_of, weight_of
 from streaming.dataset.wrappers import refuse_second_split
@@ -46,6 +47,7 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         streams: Several sources, in place of `remote` and `local`.
         remote: A URL or folder that holds index.json and the shards.
         local: The cache. With no `remote` it is the data itself, and is never written.
+        decoders: A function for each named column, applied to its values.
         split: A subfolder of both.
         download_retry: Attempts after the first, for faults that may pass.
         download_timeout: The longest silence in a download, in seconds.
@@ -80,6 +82,9 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         on_error: With "replace", a sample that fails to decode or to map is logged, and the next
             good one stands in for it.
         max_errors: How many different samples a rank may replace before it raises.
+        rank: This process's data-parallel rank, in place of what the environment says.
+        world_size: The number of data-parallel ranks. It goes with `rank`.
+        world: The same as a World, such as one from `World.from_device_mesh`.
 
     Raises:
         ValueError: For a bad argument, a malformed index or a cache that cannot work.
@@ -91,10 +96,12 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
 
     def __init__(
         self,
-        *,
-        streams: Sequence[Stream] | None = None,
         remote: Location | None = None,
         local: Location | None = None,
+        shuffle: bool = False,
+        decoders: Mapping[str, Callable[[Any], Any]] | None = None,
+        *,
+        streams: Sequence[Stream] | None = None,
         split: str | None = None,
         download_retry: int = 2,
         download_timeout: float = 60.0,
@@ -108,7 +115,6 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         partition_algo: str = "relaxed",
         num_canonical_nodes: int | None = None,
         batch_size: int | None = None,
-        shuffle: bool = False,
         shuffle_algo: str = "py1e",
         shuffle_seed: int = 9176,
         shuffle_block_size: int | str | None = None,
@@ -124,6 +130,9 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         with_ids: bool = False,
         on_error: Literal["raise", "replace"] = "raise",
         max_errors: int = 100,
+        rank: int | None = None,
+        world_size: int | None = None,
+        world: World | None = None,
     ) -> None:
         if bool(streams) == bool(remote or local):
             raise ValueError("Pass either `streams`, or `remote` and/or `local`.")
@@ -132,7 +141,13 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         if not pad and batching_method.endswith("per_stream"):
             raise ValueError(f'{batching_method} fills batches with repeats. Use pad="mask".')
         replacing = one_of(on_error, "on_error", ("raise", "replace")) == "replace"
-        one_of(stream_name, "stream_name", ("stream",))
+        if streams and (stream_name != "stream" or stream_config):
+            raise ValueError("stream_name and stream_config have no use with `streams`.")
+        if (rank is None) != (world_size is None) or (world and world_size):
+            raise ValueError("Pass `rank` and `world_size` together, or `world` alone.")
+        if world_size is not None:
+            world_size = whole_number(world_size, "world_size", 1)
+            world = World.of_ranks(whole_number(rank, "rank", most=world_size - 1), world_size)
         self.predownload = optional_count(predownload, "predownload")
         self.cache_limit = None if cache_limit is None else parse_bytes(cache_limit, "cache_limit")
         self.sampling_method, self.sampling_granularity = sampling_method, sampling_granularity or 1
@@ -158,17 +173,17 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
             cache_limit=self.cache_limit or None,
         )
 
-        self.streams = [
-            stream._with_defaults(
-                storage_options,
-                split=split,
-                download_retry=download_retry,
-                download_timeout=download_timeout,
-                validate_hash=validate_hash,
-                keep_zip=keep_zip,
-            )
-            for stream in streams or [Stream(remote=remote, local=local, **(stream_config or {}))]
-        ]
+        defaults = {
+            "split": split,
+            "download_retry": download_retry,
+            "download_timeout": download_timeout,
+            "validate_hash": validate_hash,
+            "keep_zip": keep_zip,
+        }
+        if not streams:
+            arguments = {"remote": remote, "local": local, **defaults, **(stream_config or {})}
+            streams = [streams_registry.get(stream_name)(**arguments)]
+        self.streams = [stream._with_defaults(storage_options, **defaults) for stream in streams]
         self._names = [stream.name or "" for stream in self.streams]
         if len(set(filter(None, self._names))) < sum(map(bool, self._names)):
             raise ValueError(f"Two streams have the same name: {self._names}.")
@@ -180,11 +195,14 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
 
         sources = [stream._source() for stream in self.streams]
         stored = Samples(sources, self.cache_limit, allow_unsafe_types, columns)
-        self._reading = Reading(stored, whole_view(stored), (), with_ids, replacements)
+        if decoders:
+            stored.narrowed(list(decoders))  # Refuses a column that is not there.
+        transforms = (DecodeColumns(dict(decoders)),) if decoders else ()
+        self._reading = Reading(stored, whole_view(stored), transforms, with_ids, replacements)
         for source, count in zip(sources, self.samples_per_stream, strict=True):
             if not count:
                 raise RuntimeError(f"{source.store.url} holds no samples.")
-        self._given_world = None
+        self._given_world = world
         self._start_afresh(settings, recipe)
         self._planner.size(self._passes.peek()[1])  # Refuses weights that cannot be played.
 
@@ -195,8 +213,24 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         refuse_second_split(self._topology().ranks)
         plan, self._assigned_pass = self._assigned_pass, None
-        plan = plan or self._begin(self.batch_size, self.drop_last, by_loader=False)
-        return iterate_samples(self._sample_batches(plan), self.batch_size)
+        if plan:
+            return iterate_samples(self._sample_batches(plan), self.batch_size)
+        cursor = self._begin_counting(self.batch_size)
+        return iterate_samples(cursor.counted(self._sample_batches(cursor.plan)), self.batch_size)
+
+    def iter_batches(self, batch_size: int | None = None) -> Iterator[Any]:
+        """The next epoch's batches for this rank, as dicts of NumPy arrays, with no loader.
+
+        Values that do not stack stay lists. `state_dict()` is the position after the latest batch.
+        """
+        size = optional_count(batch_size, "batch_size") or self.batch_size
+        if size is None:
+            raise ValueError("Pass batch_size, here or to the dataset.")
+        if self.batch_size not in (None, size):
+            raise batch_size_mismatch(self.batch_size or 0, size)
+        if self._overrides("__iter__"):
+            raise ValueError("iter_batches would bypass this `__iter__`. Override `get_item`.")
+        return iterate_samples(self._numpy_batches(self._begin_counting(size)), None)
 
     def get_item(self, sample_id: int, retry: int = 7) -> Any:
         """The sample at this index, fetched on demand. `download_retry` counts, not `retry`."""
@@ -207,12 +241,17 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         """Name the next pass's epoch. A loaded position stays unless `epoch` is past its own."""
         self._passes.set_epoch(whole_number(epoch, "epoch"))
 
-    def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
+    def state_dict(
+        self, num_samples: int | None = None, from_beginning: bool = False
+    ) -> dict[str, Any]:
         """A checkpoint of the current epoch after `num_samples`, counted over all ranks.
 
         They count from the epoch's start if `from_beginning`, else from where this pass began.
-        StreamingDataLoader counts for you.
+        StreamingDataLoader counts for you. With no arguments, it is after what this copy of the
+        dataset has handed out, which suits `iter_batches` and torchdata's StatefulDataLoader.
         """
+        if num_samples is None:
+            return self._counted_state()
         current, upcoming, _ = self._passes.peek()
         start = (current or upcoming).on_nodes(self._topology().nodes)
         position = whole_number(num_samples, "num_samples") + (not from_beginning) * start.position
@@ -227,7 +266,7 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         With `allow_changes`, weights may differ and streams may have come or gone. Raises
         ValueError, saying what differs, for a checkpoint of other data or of another mix.
         """
-        self._passes.load(resume(obj, self._settings, self._planner, self._names, allow_changes))
+        self._load(resume(obj, self._settings, self._planner, self._names, allow_changes), obj)
 
     def describe(self) -> list[dict[str, Any]]:
         """For each stream: its `name`, `location` and `samples`, and for the current epoch its
@@ -291,7 +330,7 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         return derived
 
     def _part(self: D, rank: int, world_size: int) -> D:
-        if self._given_world:
+        if self._given_world and self._given_world.num_ranks > 1:
             raise ValueError("This dataset is one rank's part already. Split the whole, once.")
         derived = self._derived(self._reading)
         derived._given_world, derived.replication = World(world_size, 1, 1, rank), None

@@ -49,3 +49,12 @@ class Keep:
 
     def __call__(self, samples: list[Any], ids: Ints, randomness: Randomness) -> list[Any]:
         return [{name: sample[name] for name in self.names} for sample in samples]
+
+
+@dataclass(frozen=True)
+class DecodeColumns:
+    decoders: Mapping[str, Callable[[Any], Any]]
+
+    def __call__(self, samples: list[Any], ids: Ints, randomness: Randomness) -> list[Any]:
+        decoders = self.decoders.items()
+        return [sample | {name: fn(sample[name]) for name, fn in decoders} for sample in samples]
