@@ -3,25 +3,34 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from streaming._conflict import check_installed_alone as _check_installed_alone
+from streaming._left_out import CSVWriter, JSONWriter, TSVWriter, XSVWriter
 from streaming._version import __version__
 
 if TYPE_CHECKING:
+    from streaming.dataset.consistency import check_consistency
     from streaming.dataset.local import LocalDataset
     from streaming.dataset.stream import Stream
     from streaming.dataset.streaming_dataset import StreamingDataset
     from streaming.dataset.views import split_dataset_by_node
     from streaming.loader.dataloader import StreamingDataLoader
     from streaming.world import World
-    from streaming.writer import MDSWriter
+    from streaming.writer import MDSWriter, StreamingDatasetWriter
 
 __all__ = [
+    "CSVWriter",
+    "JSONWriter",
     "LocalDataset",
     "MDSWriter",
     "Stream",
     "StreamingDataLoader",
     "StreamingDataset",
+    "StreamingDatasetWriter",
+    "TSVWriter",
     "World",
+    "XSVWriter",
     "__version__",
+    "check_consistency",
     "split_dataset_by_node",
 ]
 
@@ -32,12 +41,18 @@ _HOMES = {
     "Stream": "dataset.stream",
     "StreamingDataLoader": "loader.dataloader",
     "StreamingDataset": "dataset.streaming_dataset",
+    "StreamingDatasetWriter": "writer",
     "World": "world",
+    "check_consistency": "dataset.consistency",
     "split_dataset_by_node": "dataset.views",
 }
 
+_check_installed_alone()
+
 
 def __getattr__(name: str) -> Any:
+    if name in ("base", "multimodal", "text", "vision"):
+        return import_module(f"streaming.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'streaming' has no attribute {name!r}")
     value = getattr(import_module(f"streaming.{_HOMES[name]}"), name)

@@ -1,0 +1,128 @@
+"""Who am I: node, rank and worker."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+from streaming.world.launchers import launch
+from streaming.world.nodes import count_nodes
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclass(frozen=True)
+class World:
+    """A worker's place in a job. `worker` counts through all ranks of all nodes."""
+
+    num_nodes: int
+    ranks_per_node: int
+    workers_per_rank: int
+    worker: int
+
+    def __post_init__(self) -> None:
+        counts = self.num_nodes, self.ranks_per_node, self.workers_per_rank
+        if min(counts) < 1 or not 0 <= self.worker < self.num_workers:
+            raise ValueError(f"{self} needs positive counts, and a worker below their product.")
+
+    @classmethod
+    def detect(cls) -> "World":
+        """From the process group, else the variables of torchrun, Open MPI or Slurm.
+
+        Raises ValueError, naming the variables, if they are partial or contradict each other.
+        """
+        # Where torch has not been imported, there is neither a process group nor a worker.
+        distributed, group = sys.modules.get("torch.distributed"), None
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            rank, ranks = distributed.get_rank(), distributed.get_world_size()
+            group = distributed.group.WORLD
+        else:
+            rank, ranks, *_ = launch()
+        data = sys.modules.get("torch.utils.data")
+        info = data.get_worker_info() if data else None
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        nodes = count_nodes(rank, ranks, group, in_worker=info is not None)
+        return cls(nodes, ranks // nodes, workers, rank * workers + worker)
+
+    @classmethod
+    def of_ranks(cls, rank: int, world_size: int) -> "World":
+        """Data-parallel rank `rank` of `world_size`, whatever the environment says.
+
+        Each counts as a node and so gets a lane of its own by default. However the ranks are
+        placed, a machine then fetches only the shards of those that it hosts.
+        """
+        whole = all(isinstance(n, Integral) and not isinstance(n, bool) for n in (rank, world_size))
+        if not whole or not 0 <= rank < world_size:
+            raise ValueError(
+                f"rank={rank!r} and world_size={world_size!r} must be whole numbers, with rank "
+                "from 0 and below world_size."
+            )
+        return cls(int(world_size), 1, 1, int(rank))
+
+    @classmethod
+    def from_device_mesh(cls, mesh: "DeviceMesh", dims: str | int | Sequence[str | int]) -> "World":
+        """`dims` are the mesh's data-parallel dimensions, by name or number.
+
+        Processes that differ only along the other dimensions get the same samples.
+        """
+        names = list(mesh.mesh_dim_names or ())
+        wanted = [dims] if isinstance(dims, str | int) else list(dims)
+        numbers = {names.index(dim) if dim in names else dim for dim in wanted}
+        axes = [axis for axis in range(mesh.ndim) if axis in numbers]
+        if not axes or len(axes) != len(wanted):
+            raise ValueError(
+                f"dims={dims!r} must be one or more different dimensions of the mesh, which has "
+                f"{names or list(range(mesh.ndim))}."
+            )
+        if (coordinate := mesh.get_coordinate()) is None:
+            raise ValueError("This process is not in the mesh.")
+        rank, ranks = 0, 1
+        for axis in axes:
+            rank, ranks = rank * mesh.size(axis) + coordinate[axis], ranks * mesh.size(axis)
+        return cls.of_ranks(rank, ranks)
+
+    @property
+    def num_ranks(self) -> int:
+        return self.num_nodes * self.ranks_per_node
+
+    @property
+    def workers_per_node(self) -> int:
+        return self.ranks_per_node * self.workers_per_rank
+
+    @property
+    def num_workers(self) -> int:
+        return self.num_ranks * self.workers_per_rank
+
+    @property
+    def node(self) -> int:
+        return self.rank // self.ranks_per_node
+
+    @property
+    def rank(self) -> int:
+        return self.worker // self.workers_per_rank
+
+    @property
+    def rank_of_node(self) -> int:
+        return self.rank % self.ranks_per_node
+
+    @property
+    def worker_of_node(self) -> int:
+        return self.worker % self.workers_per_node
+
+    @property
+    def worker_of_rank(self) -> int:
+        return self.worker % self.workers_per_rank
+
+    @property
+    def is_multinode(self) -> bool:
+        return self.num_nodes > 1
+
+    @property
+    def is_leader(self) -> bool:
+        return self.worker == 0
+
+    @property
+    def is_local_leader(self) -> bool:
+        return self.worker_of_node == 0
