@@ -127,5 +127,5 @@ class Endless:
         order = permute(np.arange(era.shards), era.shards, derive_key(self._settings.seed, "kept"))
         spare = (self._taken(era, lap + 1) - taken)[order]
         taken[order] += np.clip(rest - taken.sum() - starts_of(spare)[:-1], 0, spare)
-        taken += copies * counts
-        return taken
+        fixed: Ints = copies * counts + taken
+        return fixed
