@@ -1,12 +1,95 @@
 """Functions of mosaicml-streaming's `streaming.base.util`."""
 
+import functools
 import os
+import random
+import time
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from streaming.base.distributed import barrier
+from streaming.format.sizes import parse_bytes, parse_count
 from streaming.writer.merging import merge_parts
 
-__all__ = ["merge_index"]
+__all__ = [
+    "bytes_to_int",
+    "clean_stale_shared_memory",
+    "get_list_arg",
+    "merge_index",
+    "number_abbrev_to_int",
+    "retry",
+    "wait_for_file_to_exist",
+]
+
+
+def clean_stale_shared_memory() -> None:
+    """There is nothing to clean. Callers also count on its barrier, where a process group exists."""
+    barrier()
+
+
+def bytes_to_int(bytes_str: int | str) -> int:
+    """A size such as "64mb" in bytes. Units are powers of 1024."""
+    return parse_bytes(bytes_str, "The size")
+
+
+def number_abbrev_to_int(abbrev_str: int | str) -> int:
+    """A count such as "10k" as a number."""
+    return parse_count(abbrev_str, "The number")
+
+
+def get_list_arg(text: str) -> list[str]:
+    """The items of a flag's value, which commas separate."""
+    return text.split(",") if text else []
+
+
+def wait_for_file_to_exist(
+    filename: str, poll_interval: float, timeout: float, err_msg: str
+) -> None:
+    """Raises RuntimeError, starting with `err_msg`, after `timeout` seconds."""
+    deadline = time.monotonic() + timeout
+    while not os.path.exists(filename):
+        if (left := deadline - time.monotonic()) <= 0:
+            raise RuntimeError(f"{err_msg} {filename} did not appear in {timeout:g} seconds.")
+        time.sleep(min(poll_interval, left))
+
+
+def retry(
+    exc_class: Any = Exception,
+    clean_up_fn: Callable[[], object] | None = None,
+    num_attempts: int = 3,
+    initial_backoff: float = 1.0,
+    max_jitter: float = 0.5,
+) -> Any:
+    """A decorator, bare or with arguments, that calls a function again while it raises `exc_class`.
+
+    `clean_up_fn` runs after each failure. Pauses start at `initial_backoff` seconds and double,
+    each with up to `max_jitter` more.
+    """
+    if num_attempts < 1:
+        raise ValueError(f"num_attempts must be 1 or more, not {num_attempts}.")
+    listed = isinstance(exc_class, Sequence)
+    bare = not listed and not (isinstance(exc_class, type) and issubclass(exc_class, BaseException))
+    caught = Exception if bare else tuple(exc_class) if listed else exc_class
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def retrying(*args: Any, **kwargs: Any) -> Any:
+            for attempt in range(1, num_attempts + 1):
+                try:
+                    return function(*args, **kwargs)
+                except caught:
+                    if clean_up_fn:
+                        clean_up_fn()
+                    if attempt == num_attempts:
+                        raise
+                # Not the global generator, whose stream is the user's.
+                jitter = random.SystemRandom().uniform(0, max_jitter)
+                time.sleep(initial_backoff * 2 ** (attempt - 1) + jitter)
+
+        return retrying
+
+    return decorate(exc_class) if bare else decorate
 
 
 def merge_index(*args: Any, **kwargs: Any) -> None:

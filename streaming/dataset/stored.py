@@ -9,30 +9,23 @@ from numpy.typing import NDArray
 
 from streaming.dataset.reading import Reading
 from streaming.dataset.samples import Sample, Samples
+from streaming.format.indexing import select
+from streaming.format.reader import Reader
 
 
-class Shard:
-    """One entry of the index. Indexing it gives its samples."""
+class Shard(Reader):
+    """One of a dataset's shards, which is fetched on demand."""
 
     def __init__(self, samples: Samples, shard: int) -> None:
         mirror, number = samples.catalog.find(shard)
-        schema = mirror.index.schema(number)
-        self._samples, self._first = samples, int(samples.catalog.first_samples[shard])
-        self.samples = int(samples.catalog.samples[shard])
-        self.raw_data, self.zip_data = mirror.index.files(number)
-        self.compression = schema.compression
-        self.column_names = list(schema.column_names)
-        self.column_encodings = list(schema.column_encodings)
-        self.column_sizes = list(schema.column_sizes)
+        super().__init__(mirror.index, number)
+        self._samples, self._shard = samples, shard
 
-    def __len__(self) -> int:
-        return self.samples
+    def get_item(self, idx: int) -> Sample:
+        return self._samples.decode(self._shard, self._row(idx), self.get_sample_data(idx))
 
-    def __getitem__(self, at: Any) -> Any:
-        return _select(self, at, self.samples)
-
-    def get_item(self, row: int) -> Sample:
-        return self._samples.get(self._first + range(self.samples)[row])
+    def get_sample_data(self, idx: int) -> bytes:
+        return self._samples.read(self._shard, self._row(idx))
 
 
 class _Shards(Sequence[Shard]):
@@ -64,7 +57,7 @@ class StoredSamples:
 
     def __getitem__(self, at: Any) -> Any:
         """A sample for an integer, and a list for a slice, a list or an array."""
-        return _select(self, at, self.num_samples)
+        return select(self, at, self.num_samples)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[sample_id] for sample_id in range(self.num_samples))
@@ -113,15 +106,3 @@ class StoredSamples:
     def _randomness(self) -> tuple[int, int]:
         """The seed and the epoch, for random maps."""
         return 0, 0
-
-
-def _select(holder: Any, at: Any, size: int) -> Any:
-    if isinstance(at, int | np.integer):
-        return holder.get_item(at + size if -size <= at < 0 else at)
-    if isinstance(at, slice):
-        return [holder.get_item(sample_id) for sample_id in range(size)[at]]
-    if isinstance(at, np.ndarray) and at.ndim == 0:
-        return holder[at.item()]
-    if isinstance(at, list | range) or (isinstance(at, np.ndarray) and at.dtype != bool):
-        return [holder[part] for part in at]
-    raise ValueError(f"Index with an integer, a slice, or a list or array of ids, not {type(at)}.")

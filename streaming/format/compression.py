@@ -4,6 +4,7 @@ import bz2
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from io import BytesIO
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,6 +59,18 @@ class Codec(ABC):
                 yield piece
         if total < size:
             raise self._damaged(f"it holds {total} bytes, not the expected {size}")
+
+    def decompress_whole(self, data: bytes) -> bytes:
+        """For data whose size no index states. Raises FormatError for 4 GiB or more."""
+        output, size = BytesIO(), self._size_at_most(data)
+        for piece in self._pieces(BytesIO(data).read, size):
+            if output.tell() + len(piece) > size:
+                raise self._damaged("it holds 4 GiB or more, which no shard does")
+            output.write(piece)
+        return output.getvalue()
+
+    def _size_at_most(self, data: bytes) -> int:
+        return 2**32 - 1
 
     @abstractmethod
     def _pieces(self, read: Read, size: int) -> Iterator[bytes]: ...
@@ -188,6 +201,13 @@ class _Snappy(Codec):
 
         return SimpleNamespace(compress=gather, flush=lambda: bytes(snappy.compress_raw(block)))
 
+    def _size_at_most(self, data: bytes) -> int:
+        cramjam = self._library()
+        try:
+            return int(cramjam.snappy.decompress_raw_len(data))
+        except cramjam.DecompressionError as error:
+            raise self._damaged(error) from error
+
     def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
         cramjam = self._library()
         block = bytearray()
@@ -209,7 +229,7 @@ class _Snappy(Codec):
 
 
 _CODECS: tuple[type[Codec], ...] = (_Brotli, _Bzip2, _Gzip, _Snappy, _Zstd)
-_SPELLINGS = {codec.suffix: codec() for codec in _CODECS} | {
+SPELLINGS = {codec.suffix: codec() for codec in _CODECS} | {
     f"{codec.suffix}:{level}": codec(level) for codec in _CODECS for level in codec.levels
 }
 
@@ -219,8 +239,8 @@ def get_codec(spelling: str) -> Codec:
 
     A codec's extra is imported when it first compresses or decompresses.
     """
-    if isinstance(spelling, str) and spelling in _SPELLINGS:
-        return _SPELLINGS[spelling]
+    if isinstance(spelling, str) and spelling in SPELLINGS:
+        return SPELLINGS[spelling]
     known = ", ".join(
         codec.suffix + (f"[:{codec.levels[0]}-{codec.levels[-1]}]" if codec.levels else "")
         for codec in _CODECS

@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 
 from streaming.format.compression import get_codec
-from streaming.format.errors import FormatError
+from streaming.format.errors import CorruptIndexError, FormatError
 from streaming.format.index import CACHE_FOLDER, INDEX_NAME, FileInfo, Index, Schema
 
 MAX_INDEX_BYTES = 2**31
@@ -61,7 +61,7 @@ def parse_index(text: bytes | mmap, where: str) -> Index:
     try:
         document = msgspec.json.decode(text, type=_Document)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise FormatError(
+        raise CorruptIndexError(
             f"{where} is not an MDS index: {error}. Restore it, or write the dataset again."
         ) from None
     if document.version != 2:

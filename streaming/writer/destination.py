@@ -35,7 +35,7 @@ class Destination:
         retries: int,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        local, remote = _open(out, options)
+        local, remote = open_places(out, options)
         self._retries = retries
         self._old_files = [
             (store, self._replaceable(store, exist_ok)) for store in (remote, local) if store
@@ -127,7 +127,7 @@ class Destination:
         return []
 
 
-def _open(out: Out, options: Mapping[str, Any] | None) -> tuple[Store | None, Store | None]:
+def open_places(out: Out, options: Mapping[str, Any] | None) -> tuple[Store | None, Store | None]:
     """The local folder and the remote store."""
     if isinstance(out, str | os.PathLike):
         store = open_store(out, options=options)

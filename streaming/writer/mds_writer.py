@@ -77,6 +77,12 @@ class MDSWriter:
             "size_limit": limit or None,
             "version": 2,
         }
+        self.columns, self.keep_local = dict(columns), keep_local
+        self.column_names = list(self._encoder.names)
+        self.column_encodings = list(self._encoder.spellings)
+        self.column_sizes = list(self._encoder.sizes)
+        self.compression, self.hashes = compression or None, list(algorithms)
+        self.size_limit = limit or None
         self._config_json = _to_json(self._config)
         self._shard = ShardBuilder(self._config_json)
         self._largest_sample = MAX_SHARD_BYTES - self._shard.size - 4

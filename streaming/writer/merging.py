@@ -9,7 +9,7 @@ from typing import Any
 
 from streaming.format.errors import FormatError
 from streaming.format.index import INDEX_NAME
-from streaming.storage import NotFoundError, Store, is_url, open_store, redact
+from streaming.storage import NotFoundError, Store, StoreError, is_url, open_store, redact
 from streaming.writer.folder_contents import (
     Entry,
     entries_of,
@@ -24,6 +24,14 @@ Part = tuple[str, list[Entry]]
 """A folder's path inside the dataset, and its entries with that path in their file names."""
 
 _SHARD = re.compile(r"shard\.\d{5,}\.[\w.]+")
+
+
+class UnreadablePartError(StoreError, RuntimeError):
+    """A part's index cannot be fetched. mosaicml-streaming raises RuntimeError for that."""
+
+
+class MissingPartError(UnreadablePartError, NotFoundError):
+    """A part has no index."""
 
 
 def merge_parts(
@@ -49,7 +57,10 @@ def merge_parts(
         for folder in folders:
             store = open_store(folder, timeout=timeout, options=options)
             inside = _path_inside(folder, store, places, stores)
-            text = index_if_any(store)[0]
+            try:
+                text = index_if_any(store)[0]
+            except StoreError as error:
+                raise UnreadablePartError(str(error)) from error
             if text is None and not is_url(folder) and f"{folder}/{INDEX_NAME}" in sizes:
                 inside, text = folder, read_index(home, f"{folder}/{INDEX_NAME}")[0]
             if text is None:
@@ -64,7 +75,7 @@ def merge_parts(
                         "below it. Move the part there."
                     )
             return inside, _prefixed(entries_of(text, store.url_of(INDEX_NAME)), inside)
-        raise NotFoundError(
+        raise MissingPartError(
             f"The part {redact(folders[-1])} has no {INDEX_NAME}. Check the path, and that its "
             "writer has finished."
         )

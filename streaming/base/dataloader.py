@@ -1,0 +1,5 @@
+"""mosaicml-streaming's path to StreamingDataLoader."""
+
+from streaming.loader.dataloader import StreamingDataLoader
+
+__all__ = ["StreamingDataLoader"]

@@ -1,0 +1,89 @@
+"""Files from a local folder to any store."""
+
+import os
+import posixpath
+import sys
+import tempfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from streaming._left_out import left_out
+from streaming.format.sizes import parse_count
+from streaming.storage import LocalStore, Store
+from streaming.storage.retry import with_retries
+from streaming.storage.store import check_name
+from streaming.writer.destination import Out, open_places
+
+
+class CloudUploader:
+    """Put files in the folder `local`, then call `upload_file` to send them to `remote`.
+
+    `out` is a folder, a URL or a pair (local folder, remote). Raises FileExistsError if the local
+    folder holds files, unless `exist_ok`.
+    """
+
+    def __init__(
+        self,
+        out: Out,
+        keep_local: bool = False,
+        progress_bar: bool = False,
+        retry: int = 2,
+        exist_ok: bool = False,
+    ) -> None:
+        self.keep_local, self.progress_bar = keep_local, progress_bar
+        self.retry = parse_count(retry, "retry")
+        local, self._store = open_places(out, None)
+        self.local = local.url if local else tempfile.mkdtemp(prefix="mds-")
+        self.remote = self._store.url if self._store else None
+        os.makedirs(self.local, exist_ok=True)
+        if not exist_ok and os.listdir(self.local):
+            raise FileExistsError(
+                f"{self.local} is not empty. Choose another folder, or pass exist_ok=True."
+            )
+
+    @classmethod
+    def get(
+        cls,
+        out: Out,
+        keep_local: bool = False,
+        progress_bar: bool = False,
+        retry: int = 2,
+        exist_ok: bool = False,
+    ) -> "CloudUploader":
+        return cls(out, keep_local, progress_bar, retry, exist_ok)
+
+    def upload_file(self, filename: str) -> None:
+        """Upload `local`/`filename`, then remove it unless `keep_local`. With no remote it stays."""
+        if (store := self._store) is None:
+            return
+        check_name(filename, self.local)
+        path = Path(self.local, filename)
+        size = path.stat().st_size
+        with_retries(lambda: store.upload(filename, path), self.retry)
+        if self.progress_bar:
+            print(f"Stored {store.url_of(filename)}, {size:,} bytes", file=sys.stderr)
+        if not self.keep_local:
+            path.unlink()
+
+    def list_objects(self, prefix: str | None = None) -> list[str]:
+        """The files at any depth whose names start with `prefix`.
+
+        They are keys within the bucket where the remote is a URL, and else full paths in `local`.
+        """
+        store: Store
+        if self._store is None or isinstance(self._store, LocalStore):
+            store, root = LocalStore(self.local), self.local
+        else:
+            store, root = self._store, urlsplit(self._store.url).path.lstrip("/")
+        names = with_retries(lambda: [name for name, _ in store.files()], self.retry)
+        return sorted(posixpath.join(root, n) for n in names if n.startswith(prefix or ""))
+
+
+_CURE = "Use CloudUploader.get(out), which serves every supported store."
+AzureDataLakeUploader = left_out("AzureDataLakeUploader", _CURE)
+AzureUploader = left_out("AzureUploader", _CURE)
+GCSUploader = left_out("GCSUploader", _CURE)
+HFUploader = left_out("HFUploader", _CURE)
+LocalUploader = left_out("LocalUploader", _CURE)
+OCIUploader = left_out("OCIUploader", _CURE)
+S3Uploader = left_out("S3Uploader", _CURE)

@@ -1,0 +1,83 @@
+"""Reading one shard's file directly, with no dataset and no cache."""
+
+import json
+import os
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+from streaming.format.compression import get_codec
+from streaming.format.decoder import Decoder
+from streaming.format.encodings import is_safe
+from streaming.format.errors import FormatError
+from streaming.format.index_parser import parse_index
+from streaming.format.reader import Reader
+from streaming.format.shard_layout import read_sample
+
+
+class MDSReader(Reader):
+    """The shard that `obj`, an entry of index.json, describes. The folder is never written.
+
+    A shard that is there only compressed is unpacked in memory. Pickles load only after
+    `validate(allow_unsafe_types=True)`.
+    """
+
+    def __init__(
+        self, dirname: str | os.PathLike[str], split: str | None, obj: Mapping[str, Any]
+    ) -> None:
+        self.dirname, self.split = os.fspath(dirname), split or ""
+        text = json.dumps({"version": 2, "shards": [dict(obj)]}).encode()
+        index = parse_index(text, f"The entry for {self._path('')}")
+        super().__init__(index, 0)
+        self._schema, self._allow_unsafe_types = index.schema(0), False
+
+    @classmethod
+    def from_json(
+        cls, dirname: str | os.PathLike[str], split: str | None, obj: Mapping[str, Any]
+    ) -> "MDSReader":
+        return cls(dirname, split, obj)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_decoder", "_unpacked")}
+
+    def validate(self, allow_unsafe_types: bool) -> None:
+        """Raises ValueError for a column of pickles, unless this call allows them."""
+        self._allow_unsafe_types = allow_unsafe_types
+        for name, encoding in zip(self.column_names, self.column_encodings, strict=True):
+            if not allow_unsafe_types and not is_safe(encoding):
+                raise ValueError(
+                    f"Column {name!r} of {self._path(self.raw_data.basename)} holds pickles, which "
+                    "can run any code. If you trust the data, call "
+                    "validate(allow_unsafe_types=True) on this reader."
+                )
+
+    def get_item(self, idx: int) -> dict[str, Any]:
+        try:
+            return self.decode_sample(self.get_sample_data(idx))
+        except FormatError as error:
+            raise FormatError(f"{self._path(self.raw_data.basename)}, row {idx}: {error}") from None
+
+    def decode_sample(self, data: bytes) -> dict[str, Any]:
+        return self._decoder.decode(data)
+
+    def get_sample_data(self, idx: int) -> bytes:
+        place = self._row(idx), self.samples, self.raw_data.bytes
+        path = self._path(self.raw_data.basename)
+        if self.zip_data and not os.path.exists(path):
+            return read_sample(lambda count, at: self._unpacked[at : at + count], *place)
+        with open(path, "rb", buffering=0) as file:
+            return read_sample(partial(os.pread, file.fileno()), *place)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        self.validate(self._allow_unsafe_types)
+        return Decoder(self._schema)
+
+    @cached_property
+    def _unpacked(self) -> bytes:
+        assert self.zip_data and self.compression
+        with open(self._path(self.zip_data.basename), "rb") as file:
+            return b"".join(get_codec(self.compression).decompress(file.read, self.raw_data.bytes))
+
+    def _path(self, basename: str) -> str:
+        return os.path.join(self.dirname, self.split, basename)
