@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from streaming._conflict import check_installed_alone as _check_installed_alone
 from streaming._left_out import CSVWriter, JSONWriter, TSVWriter, XSVWriter
 from streaming._version import __version__
 
@@ -46,8 +45,6 @@ _HOMES = {
     "check_consistency": "dataset.consistency",
     "split_dataset_by_node": "dataset.views",
 }
-
-_check_installed_alone()
 
 
 def __getattr__(name: str) -> Any:

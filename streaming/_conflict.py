@@ -4,7 +4,6 @@ import glob
 import os
 import sys
 import warnings
-from functools import cache
 
 _CURE = (
     "Run `pip uninstall mosaicml-streaming mds-streaming`, then install mds-streaming again. "
@@ -12,11 +11,10 @@ _CURE = (
 )
 
 
-@cache
 def check_installed_alone() -> None:
     """Raise if both packages are in one folder, and warn if the other one is only hidden."""
     home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    for folder in dict.fromkeys([home, *map(os.path.abspath, sys.path)]):
+    for folder in [home, *(entry or os.curdir for entry in sys.path)]:
         # The name of its metadata says enough, and importlib.metadata is slow to import.
         if not glob.glob("mosaicml_streaming-*-info", root_dir=folder):
             continue

@@ -22,6 +22,16 @@ def left_out(name: str, cure: str) -> type[Any]:
     return type(name, (_LeftOut,), {"_cure": cure})
 
 
+def refuse_hooks(subject: object, names: str, cure: str) -> None:
+    """A subclass written for mosaicml-streaming may override what is never called here."""
+    for name in names.split():
+        if hasattr(subject, name):
+            raise NotImplementedError(
+                f"{type(subject).__name__} defines `{name}`, which mds-streaming would never use. "
+                f"Remove or rename it. {cure}"
+            )
+
+
 def no_ready_made_datasets(module: str, example: str) -> ImportError:
     return ImportError(
         f"mds-streaming has no ready-made datasets or converters in {module}. Read the same "

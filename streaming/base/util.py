@@ -24,7 +24,7 @@ __all__ = [
 
 
 def clean_stale_shared_memory() -> None:
-    """There is nothing to clean. Callers also count on its barrier, where a process group exists."""
+    """Nothing needs cleaning. Callers also count on its barrier, if a process group exists."""
     barrier()
 
 

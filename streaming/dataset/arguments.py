@@ -5,6 +5,12 @@ from collections.abc import Collection
 from typing import Any
 
 
+class UnknownAlgorithmError(ValueError, KeyError):
+    """Programs written for mosaicml-streaming catch KeyError."""
+
+    __str__ = ValueError.__str__
+
+
 def whole_number(value: Any, name: str, least: int = 0, most: int = 2**63 - 1) -> int:
     try:
         number = None if isinstance(value, bool) else operator.index(value)
@@ -21,7 +27,9 @@ def optional_count(value: Any, name: str, most: int = 2**63 - 1) -> int | None:
     return None if value is None else whole_number(value, name, 1, most)
 
 
-def one_of(value: str, name: str, choices: Collection[str]) -> str:
+def one_of(
+    value: str, name: str, choices: Collection[str], error: type[ValueError] = ValueError
+) -> str:
     if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        raise error(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     return value

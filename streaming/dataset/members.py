@@ -21,6 +21,11 @@ class StreamMembers(StoredSamples):
         return np.array(self._samples.catalog.shards_per_stream)
 
     @property
+    def shard_offset_per_stream(self) -> NDArray[np.int64]:
+        counts = self.shards_per_stream
+        return np.cumsum(counts) - counts
+
+    @property
     def samples_per_stream(self) -> NDArray[np.int64]:
         return np.array([mirror.index.samples.sum() for mirror in self._samples.catalog.mirrors])
 

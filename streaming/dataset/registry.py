@@ -1,9 +1,12 @@
 """Stream classes by name, for configuration files."""
 
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import Any
 
 Factory = Callable[..., Any]
+
+_ENTRY_POINT_GROUP = "streaming_streams_registry"
 
 
 class Registry:
@@ -20,8 +23,13 @@ class Registry:
         self._factories[name] = func
         return func
 
+    register_class = register
+
     def get(self, name: str) -> Factory:
+        """A name that nobody has registered is looked for among installed entry points."""
         if name not in self._factories:
+            for point in entry_points(group=_ENTRY_POINT_GROUP, name=name):
+                return self._factories.setdefault(name, point.load())
             raise ValueError(f"stream_name must be one of {list(self._factories)}, not {name!r}.")
         return self._factories[name]
 

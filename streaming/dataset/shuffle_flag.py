@@ -19,13 +19,7 @@ class ShuffleFlag(int):
         return bool, (int(self),)
 
 
-class ShuffleAttribute:
-    def __get__(self, dataset: Any, owner: type | None = None) -> Any:
-        if dataset is None:
-            return self
-        flag = ShuffleFlag(dataset._shuffles)
-        flag.method = dataset._shuffled
-        return flag
-
-    def __set__(self, dataset: Any, value: bool) -> None:
-        dataset._shuffles = bool(value)
+def shuffle_flag(dataset: Any) -> Any:
+    flag = ShuffleFlag(dataset._given_settings.shuffle)
+    flag.method = dataset._shuffled
+    return flag

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from streaming._left_out import refuse_hooks
 from streaming.cache.source import Source
 from streaming.dataset.arguments import one_of, whole_number
 from streaming.dataset.registry import Registry
@@ -67,6 +68,7 @@ class Stream:
         self.local = os.fspath(local) if local else None
         self.split, self.name = split or "", name
         self.proportion, self.repeat, self.choose = proportion, repeat, choose
+        self._derived_weights: tuple[str, ...] = ()
         self.download_retry = download_retry
         self.download_timeout = download_timeout
         self.validate_hash = validate_hash
@@ -78,7 +80,14 @@ class Stream:
         self, storage_options: Mapping[str, Any] | None, **defaults: Any
     ) -> "Stream":
         Stream(local=".", **defaults)  # Checks them.
+        refuse_hooks(
+            self,
+            "get_shards prepare_shard apply_default set_up_local _download_file _downloader",
+            "For another store, use an fsspec URL. For a subset, use the dataset's `select`.",
+        )
         stream = copy.copy(self)
+        for name in stream._derived_weights:  # It comes from another dataset's `streams`.
+            setattr(stream, name, None)
         for name, value in defaults.items():
             if getattr(stream, name) in (None, ""):
                 setattr(stream, name, value)
@@ -86,6 +95,11 @@ class Stream:
         if stream._storage_options is None and storage_options and is_url(stream.remote or ""):
             stream._storage_options = _Hidden(storage_options)
         return stream
+
+    def _fill_in_weights(self, **weights: float) -> None:
+        self._derived_weights = tuple(name for name in weights if getattr(self, name) is None)
+        for name in self._derived_weights:
+            setattr(self, name, weights[name])
 
     def _source(self) -> Source:
         timeout = self.download_timeout or 60.0

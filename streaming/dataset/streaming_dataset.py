@@ -9,15 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
-from streaming.dataset.arguments import one_of, optional_count, whole_number
+from streaming._left_out import refuse_hooks
+from streaming.dataset.arguments import UnknownAlgorithmError, one_of, optional_count, whole_number
 from streaming.dataset.describing import describe, step_ids
+from streaming.dataset.fixed import Fixed
 from streaming.dataset.iterator import batch_size_mismatch, iterate_samples
 from streaming.dataset.members import StreamMembers
 from streaming.dataset.playing import Playing
 from streaming.dataset.reading import Reading, Replacements, whole_view
 from streaming.dataset.resuming import resume
 from streaming.dataset.samples import Samples
-from streaming.dataset.shuffle_flag import ShuffleAttribute
+from streaming.dataset.shuffle_flag import shuffle_flag
 from streaming.dataset.stream import Location, Stream, streams_registry
 from streaming.dataset.transforms import DecodeColumns
 from streaming.dataset.views import Views
@@ -62,6 +64,7 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
             "fixed", every epoch takes the same samples.
         sampling_granularity: If given, a down-sampled stream's epoch is spread over all its shards,
             this many samples at a time.
+        partition_algo: No effect: any node count works, as under "relaxed".
         num_canonical_nodes: The number of lanes that the shards are cut into. Default: the node
             count of the first run. A shard is fetched once where the node count divides it.
         batch_size: Per rank. Needed with several ranks or workers, unless StreamingDataLoader
@@ -73,6 +76,8 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
             "device_per_stream" one stream per rank.
         allow_unsafe_types: Load `pkl` columns, which can run any code.
         replication: This many consecutive ranks get the same samples.
+        stream_name: The class in `streams_registry` that is built from `remote` and `local`.
+        stream_config: More arguments for that class.
         drop_last: Drop an epoch's short last step, where the default pads it with repeats.
         storage_options: For the remote's store, such as an endpoint and keys.
         columns: Decode only these.
@@ -91,8 +96,15 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         OSError: If the index cannot be fetched. The message names the URL and the likely cause.
     """
 
-    shuffle = ShuffleAttribute()
+    shuffle = Fixed(shuffle_flag)
     """True or false like the argument. `dataset.shuffle(seed)` gives a shuffled view."""
+    allow_unsafe_types = Fixed[bool]()
+    batching_method = Fixed[str]()
+    cache_limit = Fixed[int | None]()
+    sampling_granularity = Fixed[int]()
+    sampling_method = Fixed[str]()
+    shuffle_algo = Fixed[str]()
+    shuffle_block_size = Fixed[int | None]()
 
     def __init__(
         self,
@@ -134,6 +146,11 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         world_size: int | None = None,
         world: World | None = None,
     ) -> None:
+        refuse_hooks(
+            self,
+            "resample_streams _get_work _each_sample_id _resume_incr_epoch",
+            "Choose samples with the streams' weights, or with `select` and `filter`.",
+        )
         if bool(streams) == bool(remote or local):
             raise ValueError("Pass either `streams`, or `remote` and/or `local`.")
         if pad not in (True, False, "mask"):
@@ -148,13 +165,21 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         if world_size is not None:
             world_size = whole_number(world_size, "world_size", 1)
             world = World.of_ranks(whole_number(rank, "rank", most=world_size - 1), world_size)
+        if not isinstance(world, World | None):
+            raise ValueError(f"world must be a World, not {world!r}. See World.from_device_mesh.")
+        if world and replication not in (None, 1):
+            raise ValueError(
+                "`rank`, `world_size` and `world` count data-parallel ranks, which must all read "
+                "different samples. Leave out replication, and give replicas the same rank."
+            )
         self.predownload = optional_count(predownload, "predownload")
         self.cache_limit = None if cache_limit is None else parse_bytes(cache_limit, "cache_limit")
         self.sampling_method, self.sampling_granularity = sampling_method, sampling_granularity or 1
-        self.partition_algo = one_of(partition_algo, "partition_algo", ("relaxed", "orig"))
+        self.partition_algo = one_of(
+            partition_algo, "partition_algo", ("relaxed", "orig"), UnknownAlgorithmError
+        )
         self.batch_size = optional_count(batch_size, "batch_size")
-        self.shuffle = bool(shuffle)
-        self.shuffle_algo = one_of(shuffle_algo, "shuffle_algo", _ALGORITHMS)
+        self.shuffle_algo = one_of(shuffle_algo, "shuffle_algo", _ALGORITHMS, UnknownAlgorithmError)
         if shuffle_block_size is not None:
             shuffle_block_size = parse_count(shuffle_block_size, "shuffle_block_size")
         self.shuffle_block_size = optional_count(shuffle_block_size, "shuffle_block_size")
@@ -183,6 +208,8 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
         if not streams:
             arguments = {"remote": remote, "local": local, **defaults, **(stream_config or {})}
             streams = [streams_registry.get(stream_name)(**arguments)]
+        if strays := [type(s).__name__ for s in streams if not isinstance(s, Stream)]:
+            raise ValueError(f"A stream is a Stream, not a {strays[0]}. Use Stream(**config).")
         self.streams = [stream._with_defaults(storage_options, **defaults) for stream in streams]
         self._names = [stream.name or "" for stream in self.streams]
         if len(set(filter(None, self._names))) < sum(map(bool, self._names)):
@@ -204,14 +231,20 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
                 raise RuntimeError(f"{source.store.url} holds no samples.")
         self._given_world = world
         self._start_afresh(settings, recipe)
-        self._planner.size(self._passes.peek()[1])  # Refuses weights that cannot be played.
+        start = self._passes.peek()[1]
+        self._planner.size(start)  # Refuses weights that cannot be played.
+        shares = describe(self._planner, start.on_nodes(1), self._names)
+        for stream, row in zip(self.streams, shares, strict=True):
+            stream._fill_in_weights(
+                proportion=row["share"], repeat=row["passes"], choose=row["samples_per_epoch"]
+            )
 
     def __len__(self) -> int:
         """Samples per rank in an epoch, padding included."""
         return self._whole_epoch(self.batch_size or 1, self.drop_last).dealer().samples
 
     def __iter__(self) -> Iterator[Any]:
-        refuse_second_split(self._topology().ranks)
+        refuse_second_split(self)
         plan, self._assigned_pass = self._assigned_pass, None
         if plan:
             return iterate_samples(self._sample_batches(plan), self.batch_size)
@@ -239,6 +272,7 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass's epoch. A loaded position stays unless `epoch` is past its own."""
+        refuse_second_split(self)
         self._passes.set_epoch(whole_number(epoch, "epoch"))
 
     def state_dict(
@@ -298,7 +332,7 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
     def next_epoch(self, epoch: int) -> None:
         self.set_epoch(epoch)
 
-    @property
+    @Fixed
     def epoch_size(self) -> int:
         """Samples in an epoch over all ranks, without padding."""
         start = self._standing_start()
@@ -308,19 +342,18 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
             else self._planner.mixer.samples
         )
 
-    @property
+    @Fixed
     def num_canonical_nodes(self) -> int | None:
         """None until the first pass or a checkpoint settles it."""
         return self._settings.lanes or None
 
-    @property
+    @Fixed
     def shuffle_seed(self) -> int:
         return self._settings.seed
 
     def _shuffled(self: D, seed: int | None = None) -> D:
         derived, settings = self._derived(self._reading), self._given_settings
         seed = settings.seed if seed is None else whole_number(seed, "seed", most=2**64 - 1)
-        derived.shuffle = True
         derived._start_afresh(replace(settings, shuffle=True, seed=seed), self._planner.recipe)
         return derived
 

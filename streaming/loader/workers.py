@@ -26,6 +26,7 @@ class Workers:
             worker_init_fn=partial(_start_worker, outer.worker_init_fn),
             num_workers=outer.num_workers,
             pin_memory=outer.pin_memory,
+            pin_memory_device=outer.pin_memory_device,
             timeout=outer.timeout,
             multiprocessing_context=outer.multiprocessing_context,
             generator=outer.generator,

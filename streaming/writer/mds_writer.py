@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from streaming._left_out import refuse_hooks
 from streaming.format.compression import get_codec
 from streaming.format.hashes import new_hash
 from streaming.format.sample_encoder import MAX_SHARD_BYTES, SampleEncoder, SampleError
@@ -55,6 +56,11 @@ class MDSWriter:
     ) -> None:
         if unknown:
             raise ValueError(f"MDSWriter has no option {', '.join(map(repr, unknown))}.")
+        refuse_hooks(
+            self,
+            "encode_sample encode_joint_shard flush_shard _name_next_shard _write_index",
+            "Override `write`, or register an encoding.",
+        )
         self._encoder = SampleEncoder(columns)
         codec = get_codec(compression) if compression else None
         if codec:

@@ -53,7 +53,7 @@ class CloudUploader:
         return cls(out, keep_local, progress_bar, retry, exist_ok)
 
     def upload_file(self, filename: str) -> None:
-        """Upload `local`/`filename`, then remove it unless `keep_local`. With no remote it stays."""
+        """Upload `local`/`filename`, then remove it unless `keep_local`. Needs a remote to act."""
         if (store := self._store) is None:
             return
         check_name(filename, self.local)
@@ -66,13 +66,15 @@ class CloudUploader:
             path.unlink()
 
     def list_objects(self, prefix: str | None = None) -> list[str]:
-        """The files at any depth whose names start with `prefix`.
+        """The files at any depth.
 
-        They are keys within the bucket where the remote is a URL, and else full paths in `local`.
+        Where the remote is a URL, they are the keys within the bucket whose names start with
+        `prefix`. Else they are full paths, in the subfolder `prefix` of `local`.
         """
         store: Store
         if self._store is None or isinstance(self._store, LocalStore):
             store, root = LocalStore(self.local), self.local
+            prefix = prefix and posixpath.join(prefix, "")
         else:
             store, root = self._store, urlsplit(self._store.url).path.lstrip("/")
         names = with_retries(lambda: [name for name, _ in store.files()], self.retry)
