@@ -15,6 +15,7 @@ from streaming.format.errors import FormatError
 
 Read = Callable[[int], bytes]
 
+_LARGEST = 2**32 - 1
 _PIECE = 1 << 20
 _INPUT_PIECE = 1 << 18
 
@@ -70,7 +71,7 @@ class Codec(ABC):
         return output.getvalue()
 
     def _size_at_most(self, data: bytes) -> int:
-        return 2**32 - 1
+        return _LARGEST
 
     @abstractmethod
     def _pieces(self, read: Read, size: int) -> Iterator[bytes]: ...
@@ -90,6 +91,16 @@ class _Zstd(Codec):
     def _compressor(self, size: int) -> Any:
         # mosaicml-streaming's decoder needs the content size.
         return zstandard.ZstdCompressor(self.level, write_content_size=True).compressobj(size)
+
+    def _size_at_most(self, data: bytes) -> int:
+        # `_pieces` needs it exactly, and a frame's header may not state it.
+        reader, size = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True), 0
+        try:
+            while size <= _LARGEST and (piece := reader.read(_PIECE)):
+                size += len(piece)
+        except zstandard.ZstdError as error:
+            raise self._damaged(error) from error
+        return min(size, _LARGEST)
 
     def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
         def inputs() -> Iterator[bytes]:
