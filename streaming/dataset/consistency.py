@@ -33,7 +33,7 @@ def check_consistency(dataset: StreamingDataset | DataLoader[Any]) -> None:
         RuntimeError: If there are several ranks but no process group.
     """
     if not (dist.is_available() and dist.is_initialized()):
-        if (ranks := _facts(dataset)[0]["the number of data-parallel ranks"]) != "1":
+        if (ranks := _dataset_of(dataset)._world().num_ranks) > 1:
             raise RuntimeError(f"To compare {ranks} ranks, call init_process_group() first.")
         return
     facts, part, cause = {}, 0, None
@@ -52,11 +52,16 @@ def check_consistency(dataset: StreamingDataset | DataLoader[Any]) -> None:
     _check_coverage(parts, int(facts["the number of data-parallel ranks"]))
 
 
-def _facts(given: Any) -> tuple[dict[str, str], int]:
-    """What must be equal on all ranks, and which part of each step this one reads."""
+def _dataset_of(given: Any) -> StreamingDataset:
     dataset = given.dataset if isinstance(given, DataLoader) else given
     if not isinstance(dataset, StreamingDataset):
         raise TypeError(f"Pass a StreamingDataset or its loader, not a {type(dataset).__name__}.")
+    return dataset
+
+
+def _facts(given: Any) -> tuple[dict[str, str], int]:
+    """What must be equal on all ranks, and which part of each step this one reads."""
+    dataset = _dataset_of(given)
     topology = dataset._topology()
     if given.batch_size and hasattr(given, "_where"):
         start, position = given._where()
@@ -67,6 +72,7 @@ def _facts(given: Any) -> tuple[dict[str, str], int]:
     del state["initial_physical_nodes"]
     if not state["shuffle"] or state["shuffle_block_size"]:
         del state["window_cache_limit"]  # It does not shape this order.
+    recipe = dataset._planner.recipe
     facts = {
         "the number of data-parallel ranks": topology.ranks,
         "the number of nodes": topology.nodes,
@@ -74,10 +80,8 @@ def _facts(given: Any) -> tuple[dict[str, str], int]:
         "batch_size": given.batch_size or dataset.batch_size,
         "drop_last": bool(given.drop_last or dataset.drop_last),
         "pad": dataset.pad,
-        **{
-            "epoch_size" if name == "samples" else name: value
-            for name, value in asdict(dataset._planner.recipe).items()
-        },
+        **asdict(recipe),
+        "weights": ", ".join(map(str, recipe.weights)),
         **{_NAMES.get(name, name): value for name, value in state.items()},
     }
     return {name: str(value) for name, value in facts.items()}, topology.rank
@@ -94,7 +98,7 @@ def _differences(facts: list[dict[str, str]]) -> list[str]:
     for name in dict.fromkeys(name for own in facts for name in own):
         if len(holders := _holders([own.get(name, "unused") for own in facts])) > 1:
             # Of long values, the part at which they begin to differ.
-            same = len(os.path.commonprefix(list(holders)))
+            same = len(os.path.commonprefix(list(holders)))  # noqa: RUF071 (texts, not paths)
             first = same - 20 if same > _VALUE_CHARACTERS - 20 else 0
             sides = [f"{_excerpt(text, first)} on {_ranks(on)}" for text, on in holders.items()]
             lines.append(f"{name}: {_listed(sides, '; ')}")

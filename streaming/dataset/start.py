@@ -29,10 +29,15 @@ class Start:
     group: int = 1
     """Samples that the batching method keeps to one stream."""
     drop_short_groups: bool = False
+    lanes_follow_nodes: bool = False
+    """No argument or checkpoint has set them. A pass made before the job's ranks are known must
+    not fix them, or a rank that began alone would keep another order than the rest."""
 
     def of_epoch(self, epoch: int) -> "Start":
         return replace(self, epoch=epoch, position=0, members=None, loaded=False)
 
     def on_nodes(self, nodes: int) -> "Start":
-        settings = replace(self.settings, lanes=self.settings.lanes or nodes)
-        return replace(self, settings=settings, initial_nodes=self.initial_nodes or nodes)
+        if self.settings.lanes and not self.lanes_follow_nodes:
+            return replace(self, initial_nodes=self.initial_nodes or nodes)
+        settings = replace(self.settings, lanes=nodes)
+        return replace(self, settings=settings, initial_nodes=nodes, lanes_follow_nodes=True)

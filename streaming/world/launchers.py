@@ -15,6 +15,7 @@ class Launch(NamedTuple):
     names: tuple[str, ...] = ()
     nodes: int | None = None
     """Only where every rank is told the same number."""
+    local_rank: int | None = None
 
 
 def launch() -> Launch:
@@ -31,7 +32,10 @@ def launch() -> Launch:
             )
         return own
     outer = scheduler()
-    if outer and rank in (None, outer.rank) and ranks in (None, outer.ranks):
+    local = variable("LOCAL_RANK") or 0
+    # Another local rank means that the task has started several processes of its own.
+    is_task = outer and local in (0, outer.local_rank)
+    if outer and is_task and rank in (None, outer.rank) and ranks in (None, outer.ranks):
         return outer
     if rank is None and ranks and {"LOCAL_RANK", "NODE_RANK"} <= os.environ.keys():
         return _by_node_rank(ranks)
@@ -40,7 +44,7 @@ def launch() -> Launch:
             f"{shown('SLURM_PROCID', 'SLURM_STEP_NUM_TASKS')}. Start the tasks with srun, or set "
             "RANK and WORLD_SIZE."
         )
-    if rank or ranks not in (None, 1) or (ranks is None and (variable("LOCAL_RANK") or 0) > 0):
+    if outer or rank or ranks not in (None, 1) or (ranks is None and local > 0):
         given = shown("RANK", "WORLD_SIZE", "LOCAL_RANK", *(outer.names if outer else ()))
         raise ValueError(f"{given}. Set both RANK and WORLD_SIZE, or neither.")
     return Launch(0, 1)
@@ -52,11 +56,13 @@ def scheduler() -> Launch | None:
     if os.environ.keys() & names:
         found = _pair(*names)
         on_one_node = variable("OMPI_COMM_WORLD_LOCAL_SIZE") == found.ranks
-        return found._replace(nodes=1 if on_one_node else None)
+        local = variable("OMPI_COMM_WORLD_LOCAL_RANK")
+        return found._replace(nodes=1 if on_one_node else None, local_rank=local)
     if not _is_slurm_task():
         return None
     found = _pair("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-    return found._replace(nodes=node_count("SLURM_STEP_NUM_NODES", found.ranks))
+    nodes = node_count("SLURM_STEP_NUM_NODES", found.ranks)
+    return found._replace(nodes=nodes, local_rank=variable("SLURM_LOCALID"))
 
 
 def node_count(name: str, ranks: int) -> int | None:

@@ -26,7 +26,10 @@ def count_nodes(rank: int, ranks: int, group: Any, in_worker: bool) -> int:
         nodes = outer.nodes
     per_node = variable("LOCAL_WORLD_SIZE")
     if per_node is not None and not 1 <= per_node <= ranks:
-        raise ValueError(f"{shown('LOCAL_WORLD_SIZE', 'WORLD_SIZE')}, in a job of {ranks} ranks.")
+        raise ValueError(
+            f"{shown('LOCAL_WORLD_SIZE', 'WORLD_SIZE')}. LOCAL_WORLD_SIZE counts this node's "
+            f"ranks, from 1 to the job's {ranks}. Correct it or unset it."
+        )
     if nodes is not None:
         return ranks if ranks % nodes else nodes
     if per_node is None:
