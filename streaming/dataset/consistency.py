@@ -36,7 +36,8 @@ def check_consistency(dataset: StreamingDataset | DataLoader[Any]) -> None:
         if (ranks := _dataset_of(dataset)._world().num_ranks) > 1:
             raise RuntimeError(f"To compare {ranks} ranks, call init_process_group() first.")
         return
-    facts, part, cause = {}, 0, None
+    facts: dict[str, str] = {}
+    part, cause = 0, None
     try:
         facts, part = _facts(dataset)
     except Exception as error:  # Raised here alone, it would leave the other ranks waiting.
