@@ -113,7 +113,9 @@ class Endless:
         """Each shard's samples in a pass's first laps."""
         counts, key = self._counts[: era.shards], derive_key(self._settings.seed, "phases")
         phases = (subkeys(key, np.arange(era.shards)) % np.uint64(era.laps)).astype(np.int64)
-        return np.minimum(counts, (laps * -(-counts // era.grain) + phases) // era.laps * era.grain)
+        grains = (laps * -(-counts // era.grain) + phases) // era.laps
+        taken: Ints = np.minimum(counts, grains * era.grain)
+        return taken
 
     def _lap_number(self, era: Era, offset: int) -> int:
         return bisect_right(range(era.laps), offset, key=lambda n: self._taken(era, n).sum()) - 1
