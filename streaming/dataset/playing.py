@@ -19,6 +19,7 @@ from streaming.dataset.reading import add_field
 from streaming.dataset.shared_value import is_spawning
 from streaming.dataset.start import Start
 from streaming.dataset.stored import StoredSamples
+from streaming.dataset.wrappers import refuse_second_split
 from streaming.order.dealing import Topology
 from streaming.order.recipe import Recipe
 from streaming.order.settings import OrderSettings
@@ -37,6 +38,7 @@ class Playing(StoredSamples):
     _given_world: World | None
 
     def __getstate__(self) -> dict[str, Any]:
+        refuse_second_split(self)
         # A spawned worker has no process group to ask.
         world = (os.getpid(), self._world()) if is_spawning() else None
         return self.__dict__ | {"_parents_world": world, "_at_hand": {}, "_cursor": None}

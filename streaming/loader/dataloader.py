@@ -12,7 +12,9 @@ from streaming.dataset.iterator import batch_size_mismatch
 from streaming.dataset.planner import Pass
 from streaming.dataset.start import Start
 from streaming.dataset.streaming_dataset import StreamingDataset
+from streaming.loader.accelerate import Prepared, PreparedSteps, prepared_by_caller
 from streaming.loader.collation import collated_batches
+from streaming.loader.lightning import FitLoopFollower
 from streaming.loader.steps import Steps, Tally
 from streaming.loader.workers import Workers
 
@@ -41,6 +43,8 @@ class StreamingDataLoader(DataLoader[Any]):
         self._tally: Tally | None = None
         self._persistent: Workers | None = None
         self._steps: weakref.ref[Steps] | None = None
+        self._lightning = FitLoopFollower()
+        self._prepared: Prepared | None = None
 
     def __len__(self) -> int:
         """Steps in a whole epoch, the same on every rank."""
@@ -58,9 +62,15 @@ class StreamingDataLoader(DataLoader[Any]):
             self.persistent_workers or earlier._jump
         ):
             earlier.fail(RuntimeError("A newer iterator has taken this one's place."))
+        if (role := self._lightning.before_pass(self)) == "empty":
+            return iter(())
+        if role == "aside":
+            tally, steps = self._tally, self._play(aside=True)
+            self._tally = tally
+            return steps
         steps = self._play()
         self._steps = weakref.ref(steps)
-        return steps
+        return PreparedSteps(self._prepared, self, steps) if self._prepared else steps
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_persistent": None, "_steps": None}
@@ -87,7 +97,7 @@ class StreamingDataLoader(DataLoader[Any]):
         # A subclass may add keys of its own.
         overridden = type(dataset).state_dict is not StreamingDataset.state_dict
         extra = dataset.state_dict(position - start.position, False) if overridden else {}
-        return extra | dataset._checkpoint(start, position)
+        return extra | dataset._checkpoint(start, position) | self._lightning.state()
 
     def load_state_dict(self, obj: Mapping[str, Any] | None, allow_changes: bool = False) -> None:
         """Make the next pass resume at the step after the checkpoint, on any topology.
@@ -97,6 +107,7 @@ class StreamingDataLoader(DataLoader[Any]):
         if isinstance(self.dataset, StreamingDataset):
             # A subclass's method may not take the flag.
             self.dataset.load_state_dict(obj or {}, *[True] * allow_changes)
+            self._lightning.load(obj or {})
 
     def skip(self, steps: int) -> None:
         """Jump over the next steps without reading them, before a pass or inside one.
@@ -117,6 +128,19 @@ class StreamingDataLoader(DataLoader[Any]):
             goes_on = target.epoch == start.epoch and steps < available
             live.jump(self._play if goes_on else None)
         self.dataset._passes.load(target)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`Accelerator.prepare` asks this, and on True neither rebuilds nor splits the loader."""
+        if isinstance(self.dataset, StreamingDataset) and self.batch_size:
+            self._prepared = prepared_by_caller(self) or self._prepared
+            # Makes `Accelerator.save_state` and `load_state` include this loader.
+            self.use_stateful_dataloader = self._prepared is not None
+        return self._prepared is not None
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """accelerate sets what it has just been told."""
 
     @property
     def _streaming(self) -> StreamingDataset:
@@ -143,7 +167,7 @@ class StreamingDataLoader(DataLoader[Any]):
         upcoming = self._plan(passes.peek()[1]).start
         return upcoming, upcoming.position
 
-    def _play(self) -> Steps:
+    def _play(self, aside: bool = False) -> Steps:
         dataset = self._streaming
         plan = dataset._begin(self.batch_size, self._drops, by_loader=True)
         batches: Iterator[Any]
@@ -155,4 +179,6 @@ class StreamingDataLoader(DataLoader[Any]):
         else:
             batches = collated_batches(dataset, plan, self.collate_fn)
         self._tally = Tally(plan, dataset._passes)
-        return Steps(batches, self._tally, dataset._passes, not dataset._overrides("__iter__"))
+        exact = not dataset._overrides("__iter__")
+        may_peek = aside or not self._lightning.step_size  # limit_train_batches=1 is no peek.
+        return Steps(batches, self._tally, dataset._passes, exact, may_peek)

@@ -32,11 +32,13 @@ class Tally:
 class Steps:
     """`exact` says that the batches are the plan's own, so that their number is known."""
 
-    def __init__(self, batches: Iterator[Any], tally: Tally, passes: Passes, exact: bool) -> None:
+    def __init__(
+        self, batches: Iterator[Any], tally: Tally, passes: Passes, exact: bool, may_peek: bool
+    ) -> None:
         self._batches, self._tally, self._passes, self._exact = batches, tally, passes, exact
         self._jump: Callable[[], Steps] | None = None
         # An unfinished pass of one batch is a peek, and the next pass plays it again.
-        self._counts_at = min(_PEEK_STEPS + 1, tally.dealer.steps)
+        self._counts_at = min(_PEEK_STEPS * may_peek + 1, tally.dealer.steps)
         if not self._counts_at:
             passes.count(tally.plan.start)
 

@@ -1,0 +1,134 @@
+"""Hugging Face's Trainer for a StreamingDataset."""
+
+from functools import partial
+from typing import Any
+
+from streaming._extras import require
+from streaming.dataset.start import Start
+from streaming.dataset.streaming_dataset import StreamingDataset
+from streaming.loader.dataloader import StreamingDataLoader
+
+__all__ = ["StreamingTrainer"]
+
+_NEED = {"extra": "transformers", "purpose": "StreamingTrainer"}
+_Trainer: Any = require("transformers.trainer", **_NEED).Trainer
+_Callback: Any = require("transformers.trainer_callback", **_NEED).TrainerCallback
+_Exportable: Any = require("transformers.trainer_callback", **_NEED).ExportableState
+
+
+class StreamingTrainer(_Trainer):  # type: ignore[misc]
+    """A Trainer that reads each StreamingDataset through a StreamingDataLoader.
+
+    Checkpoints hold the position, and `resume_from_checkpoint` seeks to it. Evaluation sees each
+    sample once. Other kinds of dataset are left to Trainer. To extend another trainer, list this
+    one first: `class Mine(StreamingTrainer, Seq2SeqTrainer)`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.add_callback(StreamingPosition())
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if _streams(dataloader):
+            return dataloader  # It has loaded its position.
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def num_examples(self, dataloader: Any) -> Any:
+        if not _streams(dataloader):
+            return super().num_examples(dataloader)
+        dataset = dataloader.dataset
+        dealt = len(dataloader) * dataloader.batch_size * dataset._topology().ranks
+        return min(dataset.epoch_size, dealt)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _streams(dataloader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        # Trainer bound this before any loader was prepared. The new one knows where padding is.
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        return output._replace(num_samples=self.num_examples(dataloader))
+
+    def _get_dataloader(
+        self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not isinstance(dataset, StreamingDataset):
+            return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
+        training, given = kwargs.get("is_training", False), self.args
+        drops = given.dataloader_drop_last or dataset.drop_last
+        if not dataset.pad and not drops and dataset._topology().ranks > 1:
+            raise ValueError(
+                "With pad=False some ranks may sit the last step out, and Trainer would wait for "
+                "them. Leave it out: StreamingTrainer removes the padding from predictions."
+            )
+        if not training:
+            # A copy plays epoch 0 each time, and cannot move the training set's position.
+            dataset = dataset._derived(dataset._reading)
+        loader = StreamingDataLoader(
+            dataset,
+            batch_size,
+            collate_fn=self._get_collator_with_removed_columns(self.data_collator, description),
+            drop_last=given.dataloader_drop_last,
+            num_workers=given.dataloader_num_workers,
+            pin_memory=given.dataloader_pin_memory,
+            persistent_workers=training and given.dataloader_persistent_workers,
+            multiprocessing_context=given.dataloader_multiprocessing_context,
+            prefetch_factor=given.dataloader_prefetch_factor,
+            in_order=given.dataloader_in_order,
+        )
+        return self.accelerator.prepare_data_loader(loader)
+
+
+class StreamingPosition(_Callback, _Exportable):  # type: ignore[misc]
+    """Keeps the loader's state in trainer_state.json, under this class's name."""
+
+    def __init__(self) -> None:
+        self._loader: StreamingDataLoader | None = None
+        self._trained: tuple[Start, int] | None = None
+
+    def state(self) -> dict[str, Any]:
+        if self._loader is None or self._trained is None:
+            return {}
+        # A checkpoint on a signal can come inside a step, when the loader is ahead of the model.
+        position = self._loader._streaming._checkpoint(*self._trained)
+        return {"loader": (self._loader.state_dict() or {}) | position}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        loader = objects["train_dataloader"]
+        saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
+        self._loader = loader if _streams(loader) else None
+        if self._loader is not None and state.global_step and not args.ignore_data_skip:
+            _resume(loader, saved, state.global_step, args.gradient_accumulation_steps)
+        self.on_step_end(args, state, control)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._trained = None if self._loader is None else self._loader._where()
+
+
+def _streams(loader: Any) -> bool:
+    return isinstance(loader, StreamingDataLoader) and isinstance(loader.dataset, StreamingDataset)
+
+
+def _resume(loader: StreamingDataLoader, saved: dict[str, Any], step: int, accumulate: int) -> None:
+    otherwise = "or set ignore_data_skip=True to start the epoch afresh"
+    if "loader" not in saved:
+        raise ValueError(
+            "This checkpoint does not say where in the data it is. Resume from one that "
+            f"StreamingTrainer wrote, {otherwise}."
+        )
+    # Trainer works out its place from the step alone, before the loader has its state.
+    batches = len(loader)
+    epoch, steps_done = divmod(step, max(1, -(-batches // accumulate)))
+    expected = epoch, batches - steps_done * accumulate
+    loader.load_state_dict(saved["loader"])
+    start = loader._where()[0]
+    left = loader._plan(start).dealer().all_steps
+    found = (start.epoch, left) if left else (start.epoch + 1, batches)
+    if found != expected:
+        raise ValueError(
+            f"Trainer takes step {step} to be in epoch {expected[0]} with {expected[1]} batches "
+            f"left, but the data is in epoch {found[0]} with {found[1]} left. Keep the dataset's "
+            "size, and the product of per_device_train_batch_size, gradient_accumulation_steps "
+            f"and the number of processes, as they were in the checkpoint's run, {otherwise}."
+        )
