@@ -1,0 +1,182 @@
+"""The jobs whose records test_huggingface.py reads."""
+
+import os
+from itertools import islice
+
+import torch
+import transformers.models.llama.modeling_llama  # noqa: F401  Once, before the ranks are forked.
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from streaming import StreamingDataLoader, StreamingDataset
+from streaming.integrations.huggingface import StreamingTrainer
+from tests.stacks.launching import VOCABULARY, example, launch, note, note_error, watch, write_data
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(VOCABULARY, 1)
+
+    def forward(self, id, labels):
+        return {"loss": self.embedding(id[:, None]).mean(), "logits": id}
+
+
+class Wrapper(IterableDataset):
+    """Does not pass `set_epoch` on."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+class SaveInsideStep(TrainerCallback):
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 2:
+            self.trainer._save_checkpoint(self.trainer.model, None)
+
+
+def dataset(name=None, local="data", shuffle=True, **options):
+    def labelled(sample):
+        if name:
+            note(f"{name}-read", sample["id"])
+        return {"id": sample["id"], "labels": sample["id"]}
+
+    lanes = 2 if shuffle else 1
+    source = StreamingDataset(local=local, shuffle=shuffle, num_canonical_nodes=lanes, **options)
+    return source.map(labelled)
+
+
+def trainer(name, data, kind=StreamingTrainer, batch=4, accumulate=1, **options):
+    options = {"num_train_epochs": 2, "save_steps": 1, "disable_tqdm": True} | options
+    options |= {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch}
+    settings = TrainingArguments(
+        name, gradient_accumulation_steps=accumulate, use_cpu=True, report_to="none", **options
+    )
+    return kind(Model(), settings, train_dataset=data, eval_dataset=data)
+
+
+def train(name, checkpoint=None, data=None, **options):
+    with watch(name):
+        made = trainer(name, dataset(name) if data is None else data, **options)
+        if name == "inside":
+            made.add_callback(SaveInsideStep(made))
+        made.train(checkpoint)
+
+
+def predict(name, data, **options):
+    made = trainer(name, None, **options)
+    output = made.predict(data)
+    note(name, [output.predictions.tolist(), output.label_ids.tolist()])
+
+
+def trainers_on_two():
+    train("plain")
+    for step in (4, 6, 11):
+        train(f"plain-{step}", f"plain/checkpoint-{step}")
+    train("grouped", accumulate=4)
+    for step in (1, 2, 3):
+        train(f"grouped-{step}", f"grouped/checkpoint-{step}", accumulate=4)
+    train("by_steps", max_steps=9, save_strategy="no")
+    train("inside", save_strategy="no")
+    train("inside-2", "inside/checkpoint-2")
+    checkpoint = "plain/checkpoint-4"
+    train("restored", checkpoint, restore_callback_states_from_checkpoint=True)
+    train("restored-8", "restored/checkpoint-8")
+    train("workers", checkpoint, dataloader_num_workers=2, dataloader_persistent_workers=True)
+    train("evaluated", checkpoint, eval_on_start=True, eval_strategy="epoch")
+    train("ignored", checkpoint, ignore_data_skip=True, num_train_epochs=1)
+    for batch in (2, 8):
+        note_error(f"batch{batch}", train, f"batch{batch}", checkpoint, batch=batch)
+    note_error("unpadded", train, "unpadded", data=dataset(pad=False))
+    note_error("naive", train, "naive", data=dataset(batch_size=4), kind=Trainer)
+    note_error("naive-predict", predict, "naive-predict", dataset(batch_size=4), kind=Trainer)
+
+
+def trainers_on_one():
+    train("one", "plain/checkpoint-4", batch=4, accumulate=2)
+    train("naive-one", kind=Trainer, batch=8)
+    note_error("foreign", train, "foreign", "naive-one/checkpoint-4", batch=8)
+
+
+def accelerate_on_two():
+    def read(name, loader, **options):
+        config = DataLoaderConfiguration(**options)
+        for batch in Accelerator(cpu=True, dataloader_config=config).prepare(loader):
+            note(name, batch["id"].tolist())
+
+    for dispatch in (None, True, False):
+        for workers in (0, 1):
+            loader = DataLoader(dataset(batch_size=4), 4, num_workers=workers)
+            name = f"naive-{dispatch}-{workers}"
+            note_error(name, read, name, loader, dispatch_batches=dispatch)
+        read(f"own-{dispatch}", StreamingDataLoader(dataset(), 4), dispatch_batches=dispatch)
+    alone = dataset(batch_size=4, rank=0, world_size=1)
+    read("alone", DataLoader(alone, 4), dispatch_batches=False)
+    wrapped = Wrapper(StreamingDataset(local="data", batch_size=4, columns=["id"]))
+    forked = DataLoader(wrapped, 4, num_workers=1)
+    note_error("forked", read, "forked", forked, dispatch_batches=False)
+    spawned = DataLoader(wrapped, 4, num_workers=1, multiprocessing_context="spawn")
+    note_error("spawned", read, "spawned", spawned, dispatch_batches=True)
+    note_error("split", read, "split", StreamingDataLoader(dataset(), 4), split_batches=True)
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+    loader = accelerator.prepare(StreamingDataLoader(dataset(batch_size=4), 4))
+    inner = accelerator.prepare(StreamingDataLoader(dataset(), 4))
+    for _ in loader:
+        list(islice(inner, 2))
+        with accelerator.accumulate():
+            note("synced", accelerator.sync_gradients)
+    list(islice(loader, 2))
+    accelerator.save_state("skipped")
+    accelerator.wait_for_everyone()
+    accelerator.load_state("skipped")
+    note_error("skipped", list, accelerator.skip_first_batches(loader, 2))
+
+
+def unaware_of_ranks():
+    """Without cpu=True, each process takes itself to be alone."""
+    note_error("unaware", Accelerator().prepare, StreamingDataLoader(dataset(), 4))
+
+
+def on_another_device():
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "meta"
+    for place in (True, False):
+        loader = Accelerator(device_placement=place).prepare(StreamingDataLoader(dataset(), 4))
+        note("device", next(iter(loader))["id"].device.type)
+
+
+def evaluation_on_three():
+    accelerator = Accelerator(cpu=True)
+    for count in (1, 12, 13, 16, 17, 23):
+        if os.environ["RANK"] == "0":
+            write_data(f"data{count}", count)
+        accelerator.wait_for_everyone()
+        data = dataset(local=f"data{count}", shuffle=False)
+        predict(f"predicted{count}", data)
+        for batch in accelerator.prepare(StreamingDataLoader(data, 4)):
+            note(f"objects{count}", accelerator.gather_for_metrics(batch["id"].tolist()))
+
+
+if __name__ == "__main__":
+    launch(2, trainers_on_two)
+    launch(1, trainers_on_one)
+    launch(2, accelerate_on_two)
+    launch(2, unaware_of_ranks)
+    launch(1, on_another_device)
+    launch(3, evaluation_on_three)
+    tokens = f"--workers=1 --vocabulary={VOCABULARY}"
+    llama = f"{tokens} --batch-size=4 --eval-remote=data --out="
+    launch(2, example, "train_transformers.py", "llama-calm", f"{llama}calm")
+    launch(2, example, "train_transformers.py", "llama-killed", f"{llama}llama", 9, dies=True)
+    launch(2, example, "train_transformers.py", "llama-resumed", f"{llama}llama")
+    two, one = f"{tokens} --out=own --batch-size=4", f"{tokens} --out=own --batch-size=8"
+    launch(2, example, "train_accelerate.py", "own-killed", two, 7, dies=True)
+    launch(2, example, "train_accelerate.py", "own-killed-again", two, 3, dies=True)
+    launch(1, example, "train_accelerate.py", "own-resumed", one)

@@ -1,0 +1,125 @@
+"""Hugging Face's Trainer and accelerate on real processes. huggingface_jobs.py runs the jobs."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from tests.datasets import flat
+from tests.stacks.launching import SAMPLES, assert_whole_epochs, drive, errors, notes, order, steps
+from tests.support import skip_or_fail
+
+if not (find_spec("transformers") and find_spec("accelerate")):
+    skip_or_fail("needs the extra `transformers`")
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return drive("tests.stacks.huggingface_jobs", tmp_path_factory.mktemp("huggingface"))
+
+
+def expected(run):
+    return order(run, 0) + order(run, 1)
+
+
+@pytest.mark.parametrize("name", ["plain", "grouped", "naive-one"])
+def test_all_data_is_seen_once_an_epoch(run, name):
+    assert steps(run, name) == expected(run)
+    assert_whole_epochs(steps(run, name), 2)
+
+
+def test_max_steps_goes_on_into_the_next_epoch(run):
+    assert steps(run, "by_steps") == expected(run)[:9]
+
+
+@pytest.mark.parametrize(
+    ("name", "done"),
+    {
+        **{f"plain-{step}": step for step in (4, 6, 11)},
+        "grouped-1": 4,
+        "grouped-2": 6,
+        "grouped-3": 10,
+        "inside-2": 2,
+        "restored": 4,
+        "restored-8": 8,
+        "workers": 4,
+    }.items(),
+)
+def test_a_resume_reads_only_what_is_left(run, name, done):
+    assert steps(run, name) == expected(run)[done:]
+    assert sorted(flat(notes(run, f"{name}-read"))) == sorted(flat(expected(run)[done:]))
+
+
+def test_evaluating_on_the_training_set_leaves_its_position(run):
+    assert steps(run, "evaluated") == expected(run)[4:]
+    assert steps(run, "evaluated-eval") == 3 * order(run, 0)
+
+
+def test_a_resume_on_one_process_with_more_accumulation(run):
+    halves = steps(run, "one")
+    assert [sorted(flat(halves[n : n + 2])) for n in range(0, 16, 2)] == expected(run)[4:]
+    assert len(halves) == 16
+
+
+def test_ignore_data_skip_starts_the_epoch_afresh(run):
+    assert steps(run, "ignored") == order(run, 0)[:2]
+
+
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    {
+        **dict.fromkeys(["naive", "naive-predict"], "huggingface.StreamingTrainer"),
+        **{f"naive-{d}-{w}": "a StreamingDataLoader" for d in (None, True, False) for w in (0, 1)},
+        **dict.fromkeys(["forked", "spawned"], "a StreamingDataLoader"),
+        **dict.fromkeys(["batch2", "batch8"], "as they were in the checkpoint's run"),
+        "foreign": "ignore_data_skip=True",
+        "unpadded": "Leave it out",
+        "split": "Leave split_batches off",
+        "skipped": "Leave that call out",
+        "unaware": "cpu=True",
+    }.items(),
+)
+def test_what_would_lose_data_is_refused_on_every_rank_before_a_step(run, name, cure):
+    assert [cure in message for message in errors(run, name)] == [True] * (2 - (name == "foreign"))
+    assert not notes(run, name)
+
+
+@pytest.mark.parametrize("dispatch", [None, True, False])
+def test_a_prepared_streaming_loader_is_not_split_again(run, dispatch):
+    assert steps(run, f"own-{dispatch}") == order(run, 0)
+
+
+def test_accelerate_may_split_a_dataset_that_does_not_split_itself(run):
+    assert set(flat(steps(run, "alone"))) == set(range(SAMPLES))
+
+
+def test_a_prepared_loader_moves_batches_to_the_device(run):
+    assert notes(run, "device") == [["meta", "cpu"]]
+
+
+def test_gradients_are_synchronised_at_the_end_of_an_epoch(run):
+    assert notes(run, "synced") == [[False, False, False, True, False, True]] * 2
+
+
+@pytest.mark.parametrize("count", [1, 12, 13, 16, 17, 23])
+def test_evaluation_on_three_ranks_gathers_each_sample_once(run, count):
+    ids = list(range(count))
+    assert notes(run, f"predicted{count}") == [[[ids, ids]]] * 3
+    assert list(map(flat, notes(run, f"objects{count}"))) == [ids] * 3
+
+
+def test_the_language_model_example_through_a_kill(run):
+    before, after = steps(run, "llama-killed"), steps(run, "llama-resumed")
+    assert (len(before), before[8]) == (9, after[0])
+    assert_whole_epochs(before[:8] + after, 2)
+    assert sorted(flat(steps(run, "llama-resumed-eval"))) == list(range(SAMPLES))
+    calm, resumed = (run / name / "checkpoint-12/model.safetensors" for name in ("calm", "llama"))
+    assert calm.read_bytes() == resumed.read_bytes()
+
+
+def test_the_accelerate_example_through_two_kills_and_onto_one_process(run):
+    """The first checkpoint is at an epoch's last batch."""
+    first, second, last = (steps(run, f"own-{n}") for n in ("killed", "killed-again", "resumed"))
+    assert (len(first), len(second), first[6], second[2]) == (7, 3, second[0], last[0])
+    assert_whole_epochs(first[:6] + second[:2] + last, 2)

@@ -1,0 +1,104 @@
+"""Lightning's Trainer and Fabric on two real processes. lightning_jobs.py runs the jobs."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from tests.datasets import flat
+from tests.stacks.launching import (
+    SAMPLES,
+    STEPS,
+    assert_whole_epochs,
+    drive,
+    errors,
+    notes,
+    order,
+    steps,
+)
+from tests.support import skip_or_fail
+
+if not find_spec("lightning"):
+    skip_or_fail("needs the extra `lightning`")
+
+pytestmark = pytest.mark.timeout(900)
+LENGTHS = {"limited": 3, "limited_steps": 3, "single": 1}
+LENGTHS |= dict.fromkeys(["plain", "by_steps", "validated", "validated_steps", "reloaded"], STEPS)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return drive("tests.stacks.lightning_jobs", tmp_path_factory.mktemp("lightning"))
+
+
+def expected(run, length=STEPS):
+    return flat(order(run, epoch)[:length] for epoch in range(3))
+
+
+@pytest.mark.parametrize("variant", [*LENGTHS, "peeked", "naive"])
+def test_each_epoch_has_its_own_order(run, variant):
+    assert len(notes(run, variant)) == 2
+    assert steps(run, variant) == expected(run, LENGTHS.get(variant, STEPS))
+    assert_whole_epochs(expected(run), 3)
+
+
+@pytest.mark.parametrize("variant", LENGTHS)
+def test_a_resume_inside_an_epoch_at_its_last_batch_and_at_its_end(run, variant):
+    length = LENGTHS[variant]
+    places = {"epoch0": length, "epoch1": 2 * length}
+    places |= {f"step{done}": done for done in (length + 1, 2 * length)}
+    found = {name: steps(run, f"{variant}-{name}") for name in places}
+    assert found == {name: expected(run, length)[done:] for name, done in places.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "done"),
+    [
+        *((f"plain-inside{step}", step) for step in (6, 8, 11)),
+        ("validated-val12", 12),
+        ("peeked-step2", 2),
+        ("workers", 8),
+        ("stopped-steps", 8),
+        ("one", 8),
+    ],
+)
+def test_other_resumes(run, name, done):
+    assert steps(run, name) == expected(run)[done:]
+
+
+def test_an_epoch_that_lightning_gives_up_is_reported(run):
+    assert steps(run, "stopped-epochs") == order(run, 2)
+    assert "stopped inside epoch 1" in str(notes(run, "stopped-warnings"))
+
+
+@pytest.mark.parametrize("step", [4, 16])
+def test_another_global_batch_resumes_only_at_the_end_of_an_epoch(run, step):
+    for name in ("step8", "step12"):
+        (message,) = errors(run, f"{step}-{name}")
+        assert "number of devices 8" in message
+        assert not steps(run, f"{step}-{name}")
+    found = steps(run, f"{step}-epoch1")
+    assert sorted(flat(found)) == list(range(SAMPLES))
+    assert sorted(flat(found[: 16 // step])) == sorted(flat(order(run, 2)[:2]))
+
+
+def test_a_trainer_with_fewer_processes_than_the_job_is_refused(run):
+    assert ["this Trainer runs 1" in message for message in errors(run, "alone")] == [True, True]
+    assert not steps(run, "alone")
+
+
+def test_validation_and_prediction_see_everything(run):
+    assert sorted(flat(steps(run, "validated-eval"))) == sorted(3 * list(range(SAMPLES)))
+    assert sorted(flat(steps(run, "predicted-eval"))) == list(range(SAMPLES))
+
+
+def test_the_image_example_through_a_kill(run):
+    before, after = steps(run, "images-killed"), steps(run, "images-resumed")
+    assert (len(before), before[8]) == (9, after[0])
+    assert_whole_epochs(before[:8] + after, 2)
+
+
+def test_the_fabric_example_through_two_kills_and_onto_one_device(run):
+    """The first checkpoint is at an epoch's last batch."""
+    first, second, last = (steps(run, f"fabric-{n}") for n in ("killed", "killed-again", "resumed"))
+    assert (len(first), len(second), first[6], second[2]) == (7, 3, second[0], last[0])
+    assert_whole_epochs(first[:6] + second[:2] + last, 2)
