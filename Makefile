@@ -31,10 +31,12 @@ bench: .venv/ready peers
 peers:
 	PYTHON=$(PYTHON) benchmarks/install-peers .venv-peers
 
-# MinIO and the Azure and GCS emulators, for the stores' tests. Needs micromamba and npm.
+# MinIO, Open MPI, and the Azure and GCS emulators, for the tests. Needs micromamba and npm.
 servers: .venv/ready
 	test -x .venv-servers/minio/bin/minio || \
 		micromamba create -y -q -p $(CURDIR)/.venv-servers/minio -c conda-forge minio-server
+	test -x .venv-servers/mpi/bin/mpirun || \
+		micromamba create -y -q -p $(CURDIR)/.venv-servers/mpi -c conda-forge openmpi
 	npm install --silent --prefix .venv-servers/azurite azurite@3.35.0
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[emulators]'
 

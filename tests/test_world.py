@@ -1,7 +1,6 @@
 """Which rank a process is, by argument or by its launcher's variables, and what it then reads."""
 
 import os
-import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -10,6 +9,8 @@ import pytest
 
 from streaming import StreamingDataLoader, StreamingDataset, World, check_consistency
 from tests.datasets import flat, ids_of, write
+from tests.minio import SERVERS
+from tests.support import skip_or_fail
 
 SAMPLES, BATCH = 240, 5
 SBATCH = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8 SLURM_NNODES=2"
@@ -212,13 +213,14 @@ def test_a_checkpoint_keeps_its_lanes_on_other_nodes(data):
     assert [ids_of(loader), ids_of(loader)] == [ids_of(pinned), ids_of(pinned)]
 
 
-@pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
 def test_under_the_real_mpirun(tmp_path):
+    if not (program := SERVERS / "mpi/bin/mpirun").exists():
+        skip_or_fail("Open MPI is not installed: run `make servers`")
     code = (
         "from streaming import World; w = World.detect();"
         "open(f'{w.rank} of {w.num_ranks} on {w.num_nodes}', 'x').close()"
     )
-    command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3", sys.executable]
+    command = [program, "--allow-run-as-root", "--oversubscribe", "-n", "3", sys.executable]
     subprocess.run([*command, "-c", code], cwd=tmp_path, check=True, timeout=120)
     assert {path.name for path in tmp_path.iterdir()} == {f"{n} of 3 on 1" for n in range(3)}
 
@@ -287,3 +289,12 @@ def test_check_consistency_needs_a_group_only_for_several_ranks(data, replicatio
     check_consistency(loader_of(data))
     with variables(torchrun(2)[0]), pytest.raises(RuntimeError, match="2 ranks, call init_process"):
         check_consistency(loader_of(data, replication=replication))
+
+
+def test_the_local_rank_is_the_launchers_on_uneven_nodes(monkeypatch):
+    from streaming.base.distributed import get_local_rank, get_local_world_size
+
+    variables = {"RANK": 4, "WORLD_SIZE": 5, "LOCAL_RANK": 2, "LOCAL_WORLD_SIZE": 3}
+    for name, value in (variables | {"GROUP_WORLD_SIZE": 2, "GROUP_RANK": 1}).items():
+        monkeypatch.setenv(name, str(value))
+    assert (get_local_rank(), get_local_world_size()) == (2, 3)
