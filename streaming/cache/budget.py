@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from streaming.cache.catalog import Catalog
 from streaming.cache.folder import BUDGET
+from streaming.cache.meter import Meter
 from streaming.cache.shard_files import ShardFiles
 
 NextUses = Callable[[], NDArray[np.int64]]
@@ -19,8 +20,8 @@ _SHARDS_AT_LEAST = 2  # One to read while the next arrives.
 class Budget:
     """Space is reserved before a byte is written, under one lock for all streams."""
 
-    def __init__(self, catalog: Catalog, limit: int | None) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, limit: int | None, meter: Meter) -> None:
+        self._catalog, self._meter = catalog, meter
         self.limit = limit
         # A folder that two streams share counts once. Every process sorts them alike.
         by_root = {m.attachment.folder.root: m for m in catalog.mirrors if m.has_folder}
@@ -77,6 +78,7 @@ class Budget:
                 if held[shard] and ShardFiles(*self._catalog.find(shard)).evict(
                     if_wanted=if_wanted
                 ):
+                    self._meter.add(evictions=1)
                     excess -= int(held[shard])
                     held[shard] = 0
                     if excess <= 0:

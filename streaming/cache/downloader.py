@@ -10,6 +10,7 @@ from streaming.cache.budget import Budget, NextUses
 from streaming.cache.catalog import Catalog
 from streaming.cache.folder import FETCHING, PINNED, byte_of
 from streaming.cache.locks import LockFile, wait_until
+from streaming.cache.meter import Meter
 from streaming.cache.shard_files import ShardFiles
 from streaming.cache.system import explained
 from streaming.cache.transfer import CancelledError
@@ -24,7 +25,11 @@ _FETCHES_PER_OPEN = 5
 class Downloader:
     def __init__(self, catalog: Catalog, limit: int | None) -> None:
         self.catalog = catalog
-        self.budget = Budget(catalog, limit)
+        self.meter = Meter()
+        self.budget = Budget(catalog, limit, self.meter)
+        self.for_next_pass: set[int] = set()
+        """Shards whose download is no repeat, though this pass has used them."""
+        self._pass_began = time.time_ns()
         self._failures: dict[int, tuple[float, Exception]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -33,28 +38,30 @@ class Downloader:
     def open(self, shard: int, next_uses: NextUses | None = None) -> int:
         """A descriptor of the shard, after fetching it or waiting for whoever does."""
         mirror, number = self.catalog.find(shard)
-        fd = mirror.open(number)
+        if (fd := mirror.open(number)) is not None:
+            return fd
+        started = time.perf_counter()
         for attempt in range(_FETCHES_PER_OPEN):
-            if fd is not None:
-                break
             time.sleep(_CLEAN_UP_PAUSE * attempt)
             with _unless_folder_vanishes():
                 mirror.recover_deleted_folder()
                 with self._pinned(shard):
                     self._fetch_now(shard, next_uses)
                     fd = mirror.open(number)
-        if fd is None:
-            raise RuntimeError(
-                f"The cached copy of {mirror.url_of(number)} vanishes as soon as it is fetched. "
-                f"Stop whatever cleans {mirror.attachment.folder.root}, or move `local`."
-            )
-        return fd
+            if fd is not None:
+                self.meter.add(shard_wait_seconds=time.perf_counter() - started)
+                return fd
+        raise RuntimeError(
+            f"The cached copy of {mirror.url_of(number)} vanishes as soon as it is fetched. "
+            f"Stop whatever cleans {mirror.attachment.folder.root}, or move `local`."
+        )
 
     def prepare(self, shard: int) -> None:
         os.close(self.open(shard))
 
-    def forget_failures(self) -> None:
-        self._failures.clear()
+    def begin_pass(self) -> None:
+        self._failures.clear()  # A new pass may follow a cure.
+        self._pass_began, self.for_next_pass = time.time_ns(), set()
 
     def prefetch(
         self,
@@ -117,8 +124,14 @@ class Downloader:
             files = ShardFiles(mirror, number)
             if locks.was_deleted():  # Our lock keeps nobody out of a folder that was made anew.
                 raise CancelledError
-            if not files.accept_existing() and reserve():
-                files.download(cancelled)
+            if files.accept_existing() or not reserve():
+                return
+            used = mirror.attachment.table.last_use[number] >= self._pass_began
+            started = time.perf_counter()
+            files.download(cancelled, self.meter)
+        self.meter.add(downloads=1, download_seconds=time.perf_counter() - started)
+        if used and shard not in self.for_next_pass:
+            self.meter.add(repeat_downloads=1)
 
     def _recent_failure(self, shard: int) -> Exception | None:
         when, error = self._failures.get(shard, (0.0, None))

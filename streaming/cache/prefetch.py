@@ -18,7 +18,7 @@ class Prefetcher:
     """Its threads end when they run out of work, and never keep the interpreter from exiting."""
 
     def __init__(self, downloader: Downloader, next_uses: NextUses | None = None) -> None:
-        downloader.forget_failures()  # A new pass may follow a cure.
+        downloader.begin_pass()
         self._downloader = downloader
         self._next_uses = next_uses
         self._pid = os.getpid()

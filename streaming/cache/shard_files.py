@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from streaming.cache.folder import FETCHING, PINNED, WANTED, byte_of, size_of
+from streaming.cache.meter import Meter
 from streaming.cache.mirror import Mirror
 from streaming.cache.receipts import Receipt, version_number
 from streaming.cache.transfer import (
@@ -43,10 +44,10 @@ class ShardFiles:
         self._delete(receipt)
         return False
 
-    def download(self, cancelled: Callable[[], bool]) -> None:
+    def download(self, cancelled: Callable[[], bool], meter: Meter) -> None:
         """The caller has reserved the space."""
         source, receipt = self._mirror.source, self._folder.receipts[self._shard]
-        zip_path = self._zip_path if source.keep_zip else None
+        index, zip_path = self._mirror.index, self._zip_path if source.keep_zip else None
         zip_partial = self._zip_partial if zip_path and not zip_path.exists() else None
 
         def unwanted() -> bool:
@@ -54,7 +55,7 @@ class ShardFiles:
 
         try:
             version = transfer(
-                source, self._mirror.index, self._shard, self._raw_partial, zip_partial, unwanted
+                source, index, self._shard, self._raw_partial, zip_partial, unwanted, meter
             )
             if self._folder.locks.was_deleted():
                 raise CancelledError

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from streaming.cache.meter import Meter
 from streaming.cache.source import PIECE_SIZE, Source
 from streaming.format.compression import get_codec
 from streaming.format.errors import FormatError
@@ -76,6 +77,7 @@ def transfer(
     raw_path: Path,
     zip_path: Path | None,
     cancelled: Callable[[], bool],
+    meter: Meter,
 ) -> str:
     """Write the checked shard, and its compressed form if wanted. Returns the remote's version."""
     raw, zipped = index.files(shard)
@@ -88,7 +90,7 @@ def transfer(
             stored, download = _open_stored(stack, source, raw, zipped)
             copy = stack.enter_context(open(zip_path, "wb")) if zip_path and stored != raw else None
             try:
-                download = _with_pulse(download, out.fileno())
+                download = _observed(download, out.fileno(), meter)
                 reader = _CheckedReader(download, stored, source.validate_hash, copy, cancelled)
                 if stored is raw:
                     pieces = iter(lambda: reader.read(PIECE_SIZE), b"")
@@ -105,17 +107,17 @@ def transfer(
             return download.stat.version
 
     try:
-        return with_retries(attempt, source.retries)
+        return with_retries(attempt, source.retries, on_retry=lambda _: meter.add(retries=1))
     except _DamagedError as error:
         raise FormatError(str(error)) from error
 
 
-def _with_pulse(download: Download, fd: int) -> Download:
-    """Those who wait watch the file, which buffers and decompression keep still for long."""
-
+def _observed(download: Download, fd: int, meter: Meter) -> Download:
     def read(count: int) -> bytes:
-        os.utime(fd)
-        return download.read(count)
+        os.utime(fd)  # Those who wait watch the file, which buffers keep still for long.
+        data = download.read(count)
+        meter.add(bytes_fetched=len(data))
+        return data
 
     return Download(download.stat, read)
 

@@ -11,7 +11,7 @@ from streaming.cache.reader import BatchReader
 from streaming.dataset.forecast import Forecast
 from streaming.dataset.planner import Pass, Planner
 from streaming.dataset.samples import Sample, Samples
-from streaming.format.columns import Columns
+from streaming.format.columns import Allocate, Columns
 from streaming.order.lookahead import Chunk, Lookahead
 from streaming.order.views import View
 
@@ -46,12 +46,17 @@ class Run:
             for n in range(part.start, part.stop)
         ]
 
-    def stacked(self, part: slice) -> dict[str, Any] | None:
+    def stacked(self, part: slice, allocate: Allocate | None) -> dict[str, Any] | None:
         """By column. None where `samples` has to do it."""
         try:
-            return self._columns.stacked(part) if self._columns else None
+            return self._columns.stacked(part, allocate) if self._columns else None
         except Exception:
             return None
+
+
+def keep_freed_pages(batch_bytes: int) -> None:
+    """Once it has freed a block this large, glibc keeps freed batches' pages for the next ones."""
+    np.empty(min(2 * batch_bytes, _LARGEST_HEAP_BLOCK), np.uint8)
 
 
 def read_batches(
@@ -68,8 +73,7 @@ def read_batches(
     forecast = Forecast(stored.downloader, planner, plan, order, lookahead, stride, predownload)
     step, offset, until_update, exiting = first_step, 0, 0, sys.is_finalizing
     run_length = max(size, min(_RUN_SAMPLES, _RUN_BYTES // stored.mean_bytes) // size * size)
-    # Once it has freed a block this large, glibc keeps freed batches' pages for the next ones.
-    np.empty(min(2 * size * stored.mean_bytes, _LARGEST_HEAP_BLOCK), np.uint8)
+    keep_freed_pages(size * stored.mean_bytes)
 
     def update() -> None:
         nonlocal until_update

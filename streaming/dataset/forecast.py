@@ -31,6 +31,7 @@ class Forecast:
         workers: int,
         predownload: int | None,
     ) -> None:
+        self._downloader = downloader
         self._catalog, self._budget = downloader.catalog, downloader.budget
         self._planner, self._plan, self._order, self._lookahead = planner, plan, order, lookahead
         self._prefetcher = Prefetcher(downloader, self.next_uses)
@@ -65,6 +66,7 @@ class Forecast:
             later = _in_order(self._next_epoch_uses)
             later = later[: min(_SHARDS_AHEAD, len(later) // _NEXT_EPOCH_RATIO)]
             later = later[uses[later] == NEVER]
+            self._downloader.for_next_pass.update(later.tolist())
             fetch, coming = np.concatenate([fetch, later]), np.concatenate([coming, later])
         if tight:
             footprints = self._catalog.footprints[coming]

@@ -20,6 +20,7 @@ from streaming.dataset.shared_value import is_spawning
 from streaming.dataset.start import Start
 from streaming.dataset.stored import StoredSamples
 from streaming.dataset.wrappers import refuse_second_split
+from streaming.format.columns import Allocate
 from streaming.order.dealing import Topology
 from streaming.order.recipe import Recipe
 from streaming.order.settings import OrderSettings
@@ -218,8 +219,10 @@ class Playing(StoredSamples):
             add_field(samples, "_padding", run.is_padding[part].tolist())
         return samples
 
-    def _stacked(self, run: Run, part: slice) -> dict[str, Any] | None:
-        columns = self._reading.stacked(run, part)
+    def _stacked(
+        self, run: Run, part: slice, allocate: Allocate | None = None
+    ) -> dict[str, Any] | None:
+        columns = self._reading.stacked(run, part, allocate)
         if columns is not None and self.pad == "mask":
             columns["_padding"] = run.is_padding[part].copy()
         return columns

@@ -11,6 +11,7 @@ from streaming.dataset.batches import Run
 from streaming.dataset.samples import Samples
 from streaming.dataset.shared_value import SharedValue
 from streaming.dataset.transforms import Randomness, Transform
+from streaming.format.columns import Allocate
 from streaming.format.errors import FormatError
 from streaming.order.arrays import run_of, starts_of
 from streaming.order.permutation import Ints
@@ -71,9 +72,9 @@ class Reading:
             ) from failure
         return samples
 
-    def stacked(self, run: Run, part: slice) -> dict[str, Any] | None:
+    def stacked(self, run: Run, part: slice, allocate: Allocate | None) -> dict[str, Any] | None:
         """The batch by column, or None where `batch` has to do it."""
-        columns = None if self.transforms else run.stacked(part)
+        columns = None if self.transforms else run.stacked(part, allocate)
         if columns is not None and self.with_ids:
             ids = run.ids[part].copy()
             columns |= {"_id": ids, "_stream": self.stored.streams_of(ids)}

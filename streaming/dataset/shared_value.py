@@ -3,15 +3,14 @@
 import fcntl
 import os
 import pickle
-import tempfile
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing import context, reduction
+from multiprocessing import context
 from typing import Any, Generic, TypeVar
 
 from streaming.cache.locks import wait_until
+from streaming.dataset.nameless_file import NamelessFile
 
 T = TypeVar("T")
 
@@ -19,25 +18,18 @@ _PATIENCE = 120.0
 
 
 class SharedValue(Generic[T]):
-    """Lives in a file with no name, so that a kill leaves nothing behind.
-
-    Forked and spawned children share it. Any other pickle or copy gets a value of its own.
-    """
+    """Forked and spawned children share it. Any other pickle or copy gets a value of its own."""
 
     # POSIX locks do not exclude threads.
     _mutex = threading.RLock()
 
     def __init__(self, value: T) -> None:
-        if hasattr(os, "memfd_create"):
-            self._adopt(os.memfd_create("mds-streaming"))
-        else:
-            with tempfile.TemporaryFile() as file:
-                self._adopt(os.dup(file.fileno()))
+        self._file = NamelessFile()
         self.set(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if is_spawning():
-            return _inherit, (reduction.DupFd(self._fd),)
+            return _inherit, (self._file,)
         return SharedValue, (self.get(),)
 
     def get(self) -> T:
@@ -46,7 +38,7 @@ class SharedValue(Generic[T]):
 
     def set(self, value: T) -> None:
         with self._locked():
-            os.pwrite(self._fd, pickle.dumps(value), 0)
+            os.pwrite(self._file.fd, pickle.dumps(value), 0)
 
     @contextmanager
     def edit(self) -> Iterator[T]:
@@ -54,16 +46,12 @@ class SharedValue(Generic[T]):
         with self._locked():
             value = self._load()
             yield value
-            os.pwrite(self._fd, pickle.dumps(value), 0)
+            os.pwrite(self._file.fd, pickle.dumps(value), 0)
 
     def _load(self) -> T:
         # Only this process and its children can reach the file, so its pickle is our own.
-        value: T = pickle.loads(os.pread(self._fd, os.fstat(self._fd).st_size, 0))
+        value: T = pickle.loads(os.pread(self._file.fd, os.fstat(self._file.fd).st_size, 0))
         return value
-
-    def _adopt(self, fd: int) -> None:
-        self._fd = fd
-        weakref.finalize(self, os.close, fd).atexit = False
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -72,11 +60,11 @@ class SharedValue(Generic[T]):
             try:
                 yield
             finally:
-                fcntl.lockf(self._fd, fcntl.LOCK_UN)
+                fcntl.lockf(self._file.fd, fcntl.LOCK_UN)
 
     def _try_lock(self) -> bool:
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             return False
         return True
@@ -87,9 +75,9 @@ def is_spawning() -> bool:
     return context.get_spawning_popen() is not None
 
 
-def _inherit(descriptor: Any) -> SharedValue[Any]:
+def _inherit(file: NamelessFile) -> SharedValue[Any]:
     shared: SharedValue[Any] = SharedValue.__new__(SharedValue)
-    shared._adopt(descriptor.detach())
+    shared._file = file
     return shared
 
 

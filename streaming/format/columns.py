@@ -4,6 +4,7 @@ What can be done for all samples at once is done on construction, and the rest b
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from streaming.format.decoder import Decoder
 from streaming.format.encodings import Bytes, Encoding, Int, NDArray, Scalar, Str
 from streaming.format.errors import FormatError
 from streaming.format.spans import MAX_GATHER_WIDTH, Ints, Spans, gather
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Any]
+"""Makes an empty array of a shape and type."""
 
 
 class Columns:
@@ -31,9 +35,14 @@ class Columns:
                 sample[name] = value
         return samples
 
-    def stacked(self, part: slice) -> dict[str, Any]:
+    def stacked(self, part: slice, allocate: Allocate | None = None) -> dict[str, Any]:
         """Numbers and arrays of one shape as one array per column, and all else as a list."""
-        return {name: column.stacked(part) for name, column in self._columns.items()}
+        return {
+            name: column.stacked_into(part, allocate)
+            if allocate and isinstance(column, _AlikeArrays)
+            else column.stacked(part)
+            for name, column in self._columns.items()
+        }
 
 
 def _edges(sizes: tuple[int | None, ...], spans: Spans) -> list[Ints]:
@@ -127,3 +136,9 @@ class _AlikeArrays(_Cells):
             return gather(self._addresses[part], self._dtype, self._count).reshape(shape)
         values = [memoryview(data)[begin:end] for data, begin, end in self._places(part)]
         return np.ndarray(shape, self._dtype, bytearray().join(values))
+
+    def stacked_into(self, part: slice, allocate: Allocate) -> Any:
+        out = allocate((part.stop - part.start, *self._shape), self._dtype)
+        for row, (data, begin, _) in enumerate(self._places(part)):
+            out[row] = np.ndarray(self._shape, self._dtype, data, begin)
+        return out

@@ -9,19 +9,31 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from streaming.dataset.batches import Run
 from streaming.dataset.planner import Pass
 from streaming.dataset.streaming_dataset import StreamingDataset
 
 Collate = Callable[[list[Any]], Any]
 
 
-def collated_batches(dataset: StreamingDataset, plan: Pass, collate: Collate) -> Iterator[Any]:
-    """This worker's batches, by the fastest way that gives what `collate` would."""
+def collated_batches(
+    dataset: StreamingDataset, plan: Pass, collate: Collate, pinned: bool = False
+) -> Iterator[Any]:
+    """This worker's batches, by the fastest way that gives what `collate` would.
+
+    With `pinned`, columns of arrays are decoded straight into page-locked memory.
+    """
     if dataset._overrides("__iter__"):
         return _through_iter(dataset, plan, collate)
     if collate is not default_collate or dataset._overrides("__getitem__", "get_item"):
         return _by_sample(dataset, plan, collate)
-    return _by_column(dataset, plan)
+    return _by_column(dataset, plan, pinned)
+
+
+def runs_users_code(dataset: StreamingDataset, collate: Collate) -> bool:
+    """Such code stays in the loop's thread: it may draw from the step's random generators."""
+    overridden = dataset._overrides("__iter__", "__getitem__", "get_item")
+    return overridden or collate is not default_collate or bool(dataset._reading.transforms)
 
 
 def _through_iter(dataset: StreamingDataset, plan: Pass, collate: Collate) -> Iterator[Any]:
@@ -38,15 +50,31 @@ def _by_sample(dataset: StreamingDataset, plan: Pass, collate: Collate) -> Itera
             yield collate(batch)
 
 
-def _by_column(dataset: StreamingDataset, plan: Pass) -> Iterator[Any]:
+def _by_column(dataset: StreamingDataset, plan: Pass, pinned: bool) -> Iterator[Any]:
     with closing(dataset._raw_batches(plan)) as batches:
         for run, part in batches:
-            columns = dataset._stacked(run, part)
-            if columns is None:
-                yield default_collate(dataset._listed(run, part, plan))
-            else:
-                yield {name: _collated(values) for name, values in columns.items()}
-                del columns  # So that the next batch can reuse memory that is still in the cache.
+            # Held by no name, so that the next batch can reuse memory that is still in the cache.
+            yield _columns(dataset, plan, run, part, pinned)
+
+
+def _columns(dataset: StreamingDataset, plan: Pass, run: Run, part: slice, pinned: bool) -> Any:
+    # The pinned allocator tracks a copy in flight only through the tensor that it handed out.
+    tensors: dict[int, torch.Tensor] = {}
+
+    def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        kind = torch.from_numpy(np.empty(0, dtype)).dtype
+        tensor = torch.empty(shape, dtype=kind, device="cpu", pin_memory=True)
+        array = tensor.numpy()
+        tensors[id(array)] = tensor
+        return array
+
+    columns = dataset._stacked(run, part, allocate if pinned else None)
+    if columns is None:
+        return default_collate(dataset._listed(run, part, plan))
+    return {
+        name: tensors[id(values)] if id(values) in tensors else _collated(values)
+        for name, values in columns.items()
+    }
 
 
 def _collated(values: Any) -> Any:

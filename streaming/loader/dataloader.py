@@ -1,10 +1,12 @@
 """StreamingDataLoader."""
 
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from streaming.dataset.arguments import whole_number
@@ -13,12 +15,16 @@ from streaming.dataset.planner import Pass
 from streaming.dataset.start import Start
 from streaming.dataset.streaming_dataset import StreamingDataset
 from streaming.loader.accelerate import Prepared, PreparedSteps, prepared_by_caller
-from streaming.loader.collation import collated_batches
+from streaming.loader.collation import collated_batches, runs_users_code
+from streaming.loader.device import on_device
 from streaming.loader.lightning import FitLoopFollower
+from streaming.loader.read_ahead import ReadAhead
+from streaming.loader.stats import Delivery, Stats, metered
 from streaming.loader.steps import Steps, Tally
 from streaming.loader.workers import Workers
 
 _OF_THE_DATASET: Any = object()
+_ARGUMENTS_BEFORE_PIN_MEMORY = 5
 
 
 class StreamingDataLoader(DataLoader[Any]):
@@ -27,10 +33,18 @@ class StreamingDataLoader(DataLoader[Any]):
     It takes DataLoader's arguments. `batch_size` is needed on only one of the loader and the
     dataset, and `drop_last` on either drops the short last step on all ranks. With any other kind
     of dataset it is a plain DataLoader. Raises ValueError for `in_order=False`.
+
+    With `device`, each batch arrives there, copied on a side stream during the step before it.
+    A CUDA device turns `pin_memory` on, unless that is given.
     """
 
     def __init__(
-        self, dataset: Any, batch_size: int | None = _OF_THE_DATASET, *args: Any, **kwargs: Any
+        self,
+        dataset: Any,
+        batch_size: int | None = _OF_THE_DATASET,
+        *args: Any,
+        device: torch.device | str | int | None = None,
+        **kwargs: Any,
     ) -> None:
         of_dataset = dataset.batch_size if isinstance(dataset, StreamingDataset) else None
         if batch_size is _OF_THE_DATASET:
@@ -39,7 +53,11 @@ class StreamingDataLoader(DataLoader[Any]):
             raise batch_size_mismatch(of_dataset, batch_size)
         if isinstance(dataset, StreamingDataset) and not kwargs.get("in_order", True):
             raise ValueError("in_order=False would make the order depend on timing. Leave it out.")
+        self.device = None if device is None else torch.device(device)
+        if self.device and self.device.type == "cuda" and len(args) <= _ARGUMENTS_BEFORE_PIN_MEMORY:
+            kwargs.setdefault("pin_memory", True)
         super().__init__(dataset, batch_size, *args, **kwargs)
+        self._stats = Stats()
         self._tally: Tally | None = None
         self._persistent: Workers | None = None
         self._steps: weakref.ref[Steps] | None = None
@@ -57,7 +75,7 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def __iter__(self) -> Any:
         if not isinstance(self.dataset, StreamingDataset) or not self.batch_size:
-            return super().__iter__()
+            return on_device(super().__iter__(), self.device)
         if (earlier := self._live_steps()) is not None and (
             self.persistent_workers or earlier._jump
         ):
@@ -79,6 +97,16 @@ class StreamingDataLoader(DataLoader[Any]):
     def num_samples_yielded(self) -> int:
         """Samples that this rank has been handed in the current pass."""
         return self._tally.samples if self._tally else 0
+
+    def stats(self) -> dict[str, float]:
+        """This rank's totals since the loader was made, summed over its workers.
+
+        `wait_seconds` is the time that the loop has spent waiting for batches. The manual's page
+        on finding a bottleneck lists every key. Raises ValueError for other kinds of dataset.
+        """
+        if not isinstance(self.dataset, StreamingDataset) or not self.batch_size:
+            raise ValueError("Only a loader of a StreamingDataset, with a batch_size, has stats.")
+        return self._stats.totals()
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass's epoch."""
@@ -168,17 +196,23 @@ class StreamingDataLoader(DataLoader[Any]):
         return upcoming, upcoming.position
 
     def _play(self, aside: bool = False) -> Steps:
-        dataset = self._streaming
+        dataset, started = self._streaming, time.perf_counter()
         plan = dataset._begin(self.batch_size, self._drops, by_loader=True)
-        batches: Iterator[Any]
-        if self.persistent_workers:
-            self._persistent = self._persistent or Workers(self, dataset)
-            batches = self._persistent.play(plan)
-        elif self.num_workers or self.pin_memory:
-            batches = Workers(self, dataset).play(plan)
-        else:
-            batches = collated_batches(dataset, plan, self.collate_fn)
-        self._tally = Tally(plan, dataset._passes)
+        limit = dataset._samples.downloader.budget.limit
+        batches = on_device(self._stats.unpacked(self._deliveries(plan), limit), self.device)
+        self._stats.count_wait(time.perf_counter() - started)
+        self._tally = Tally(plan, dataset._passes, self._stats)
         exact = not dataset._overrides("__iter__")
         may_peek = aside or not self._lightning.step_size  # limit_train_batches=1 is no peek.
         return Steps(batches, self._tally, dataset._passes, exact, may_peek)
+
+    def _deliveries(self, plan: Pass) -> Iterator[Delivery]:
+        dataset = self._streaming
+        if self.persistent_workers:
+            self._persistent = self._persistent or Workers(self, dataset)
+            return self._persistent.play(plan)
+        if self.num_workers or self.pin_memory:
+            return Workers(self, dataset).play(plan)
+        batches = collated_batches(dataset, plan, self.collate_fn)
+        deliveries = metered(batches, dataset._samples.downloader)
+        return deliveries if runs_users_code(dataset, self.collate_fn) else ReadAhead(deliveries)

@@ -1,11 +1,13 @@
 """The loader's iterator, which counts the steps that the training loop has been handed."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from streaming.dataset.iterator import FailedPass
 from streaming.dataset.passes import Passes
 from streaming.dataset.planner import Pass
+from streaming.loader.stats import Stats
 
 _PEEK_STEPS = 1
 
@@ -13,8 +15,8 @@ _PEEK_STEPS = 1
 class Tally:
     """How far a pass has come. It outlives the iterator, and holds no worker alive."""
 
-    def __init__(self, plan: Pass, passes: Passes) -> None:
-        self.plan, self.dealer = plan, plan.dealer()
+    def __init__(self, plan: Pass, passes: Passes, stats: Stats) -> None:
+        self.plan, self.dealer, self._stats = plan, plan.dealer(), stats
         self.steps = 0
         self.ended = False
         self.commands_seen = passes.commands
@@ -27,6 +29,11 @@ class Tally:
     def samples(self) -> int:
         """Handed to this rank."""
         return min(self.steps * self.plan.batch_size, self.dealer.samples)
+
+    def count_step(self, waited: float) -> None:
+        before = self.samples
+        self.steps += 1
+        self._stats.count_step(self.samples - before, waited)
 
 
 class Steps:
@@ -52,7 +59,7 @@ class Steps:
         if self._jump:
             restart, self._jump = self._jump, None
             vars(self).update(vars(restart()), _counts_at=1)
-        tally = self._tally
+        tally, started = self._tally, time.perf_counter()
         try:
             batch = next(self._batches)
         except StopIteration:
@@ -61,7 +68,7 @@ class Steps:
         except BaseException as error:
             self.fail(error)
             raise
-        tally.steps += 1
+        tally.count_step(time.perf_counter() - started)
         tally.commands_seen = self._passes.commands
         if tally.steps == self._counts_at:
             self._passes.count(tally.plan.start)

@@ -5,24 +5,30 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
+from streaming.dataset.batches import keep_freed_pages
 from streaming.dataset.planner import Pass
 from streaming.dataset.shared_value import SharedValue
 from streaming.dataset.streaming_dataset import StreamingDataset
-from streaming.loader.collation import Collate, collated_batches
+from streaming.loader.collation import Collate, collated_batches, runs_users_code
+from streaming.loader.read_ahead import ReadAhead
+from streaming.loader.stats import Delivery, metered
+from streaming.loader.transport import Outbox
 
 
 class Workers:
     """An inner DataLoader whose items are whole batches, with the outer one's settings."""
 
     def __init__(self, outer: DataLoader[Any], dataset: StreamingDataset) -> None:
-        self._batches = _Batches(dataset, outer.collate_fn)
+        # For other accelerators, torch pins a copy.
+        pinned = outer.pin_memory and torch.cuda.is_available()
+        self._batches = _Batches(dataset, outer.collate_fn, outer.num_workers, pinned)
         self._loader = DataLoader(
             self._batches,
             batch_size=None,
-            collate_fn=_in_shared_memory,
+            collate_fn=_unchanged,
             worker_init_fn=partial(_start_worker, outer.worker_init_fn),
             num_workers=outer.num_workers,
             pin_memory=outer.pin_memory,
@@ -33,39 +39,56 @@ class Workers:
             prefetch_factor=(outer.prefetch_factor or 2) if outer.num_workers else None,
             persistent_workers=outer.persistent_workers,
         )
+        self._reads_ahead = (
+            not pinned if outer.num_workers else not runs_users_code(dataset, outer.collate_fn)
+        )
+        self._ahead: ReadAhead | None = None
 
-    def play(self, plan: Pass) -> Iterator[Any]:
+    def play(self, plan: Pass) -> Iterator[Delivery]:
+        if self._ahead:  # Persistent workers have one iterator for all passes.
+            self._ahead.abandon()
         self._batches.plan.set(plan)
-        return iter(self._loader)
+        keep_freed_pages(plan.batch_size * self._batches.dataset._samples.mean_bytes)
+        if not self._reads_ahead:
+            return iter(self._loader)
+        self._ahead = ReadAhead(iter(self._loader))
+        return self._ahead
 
 
 class _Batches(IterableDataset[Any]):
-    def __init__(self, dataset: StreamingDataset, collate: Collate) -> None:
-        self.dataset, self._collate = dataset, collate
+    def __init__(
+        self, dataset: StreamingDataset, collate: Collate, workers: int, pinned: bool
+    ) -> None:
+        self.dataset, self._collate, self._pinned = dataset, collate, pinned
+        self._outboxes = [Outbox(pinned) for _ in range(workers)]
         self.plan: SharedValue[Any] = SharedValue(None)
 
     def __iter__(self) -> Iterator[Any]:
-        return collated_batches(self.dataset, self.plan.get(), self._collate)
+        worker = get_worker_info() if self._outboxes else None
+        pinned = self._pinned and not worker
+        batches = collated_batches(self.dataset, self.plan.get(), self._collate, pinned)
+        deliveries = metered(batches, self.dataset._samples.downloader)
+        # Left to the queue's thread, a batch that fails to pickle is dropped, and the loop hangs.
+        return map(self._outboxes[worker.id].send, deliveries) if worker else deliveries
 
 
 def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
     # Users' code expects to find its own dataset here.
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
+    info.dataset._samples.downloader.meter.take()  # A fork brings the parent's counts along.
+    if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
+        default_collate_fn_map[torch.Tensor] = _stacked
     if users_init:
         users_init(worker)
 
 
-def _in_shared_memory(batch: Any) -> Any:
-    """Left to the queue's thread, a failure here would drop the batch, and the loop would hang."""
-    if get_worker_info():
-        try:
-            for value in tree_leaves(batch):
-                if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                    value.share_memory_()  # type: ignore[no-untyped-call]
-        except RuntimeError as error:
-            raise OSError(
-                "A worker cannot hand over its batch. Enlarge /dev/shm (docker run --shm-size), "
-                f"raise the limit on open files (ulimit -n), or set num_workers=0. Cause: {error}"
-            ) from error
-    return batch
+def _stacked(tensors: list[torch.Tensor], **_: Any) -> Any:
+    """In a worker, torch's own would take new space in /dev/shm for each batch."""
+    if tensors[0].is_nested or tensors[0].layout != torch.strided:
+        return collate_tensor_fn(tensors)
+    return torch.stack(tensors)
+
+
+def _unchanged(delivery: Any) -> Any:
+    return delivery

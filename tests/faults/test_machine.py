@@ -2,11 +2,13 @@
 
 import os
 import resource
+import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.utils.data import default_collate
 
 from streaming import MDSWriter, StreamingDataLoader, StreamingDataset
 from tests.datasets import write
@@ -106,8 +108,9 @@ def test_a_default_cache_that_others_can_write_is_refused(public):
         read(write(public / "remote", 10), None)
 
 
+@pytest.mark.parametrize("collate", [None, lambda samples: default_collate(samples)])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_small_dev_shm(tmp_path, local, workers):
+def test_a_small_dev_shm(tmp_path, local, workers, collate):
     with MDSWriter(columns={"x": "ndarray:uint8:262144"}, out=tmp_path / "remote") as writer:
         for number in range(8):
             writer.write({"x": np.full(262144, number, np.uint8)})
@@ -115,16 +118,28 @@ def test_a_small_dev_shm(tmp_path, local, workers):
     def job():
         dataset = StreamingDataset(remote=tmp_path / "remote", local=local, batch_size=4)
         dataset.prepare_shard(0)
-        if not mount_tmpfs("/dev/shm", 256 << 10):
-            resource.setrlimit(resource.RLIMIT_FSIZE, (256 << 10, resource.RLIM_INFINITY))
-        loader = StreamingDataLoader(dataset, num_workers=workers, timeout=10 * workers)
-        return [batch["x"][:, -1].tolist() for batch in loader]
+        mount_tmpfs("/dev/shm", 256 << 10)
+        taken = shutil.disk_usage("/dev/shm").used
+        loader = StreamingDataLoader(dataset, num_workers=workers, collate_fn=collate)
+        batches = list(loader)
+        # Where the mount is forbidden, this shows that its size would not matter.
+        assert shutil.disk_usage("/dev/shm").used - taken < 256 << 10
+        return [batch["x"][:, -1].tolist() for batch in batches]
 
-    if workers:
-        with pytest.raises((OSError, RuntimeError), match=r"/dev/shm.*num_workers=0"):
-            in_child(job)
-    else:
-        assert in_child(job) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert in_child(job) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_limit_on_the_size_of_files_is_named(tmp_path):
+    with MDSWriter(columns={"x": "bytes"}, out=tmp_path / "data") as writer:
+        writer.write({"x": bytes(1 << 20)})
+
+    def job():
+        loader = StreamingDataLoader(StreamingDataset(local=tmp_path / "data"), num_workers=1)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (256 << 10, resource.RLIM_INFINITY))
+        return list(loader)
+
+    with pytest.raises(OSError, match=r"ulimit -f.*num_workers=0"):
+        in_child(job)
 
 
 def limit_descriptors():

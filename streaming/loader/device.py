@@ -1,0 +1,68 @@
+"""Copying each batch to a device while the step before it runs."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[Any]:
+    """The batches with their tensors on the device, and ready for use on its current stream."""
+    if device is None:
+        return batches
+    backend: Any = getattr(torch, device.type, None)
+    if not hasattr(backend, "Stream"):
+        return (_applied(lambda value: value.to(device), batch) for batch in batches)
+    return _one_ahead(batches, device, backend)
+
+
+def _one_ahead(batches: Iterator[Any], device: torch.device, backend: Any) -> Iterator[Any]:
+    side = backend.Stream(device=device) if device.type != "cpu" else backend.Stream()
+
+    def start(value: Any) -> Any:
+        # An object's own `to` hides its tensors from `record_stream`, so it waits for its turn.
+        return value.to(device, non_blocking=True) if torch.is_tensor(value) else value
+
+    def finish(value: Any) -> Any:
+        if not torch.is_tensor(value):
+            return value.to(device)
+        if not value.is_cpu:  # Or the next copy could reuse its memory while a step reads it.
+            value.record_stream(backend.current_stream(device))
+        return value
+
+    ready: list[Any] = []
+    try:
+        for batch in batches:
+            with backend.stream(side):
+                batch = _applied(start, batch)
+            if ready:
+                yield ready.pop()
+            backend.current_stream(device).wait_stream(side)
+            ready.append(_applied(finish, batch))
+    except Exception:
+        yield from ready  # The error belongs to the batch after this one.
+        raise
+    yield from ready
+
+
+def _applied(function: Callable[[Any], Any], value: Any) -> Any:
+    """With `function` applied to all that it holds that has a `to`, as tensors do."""
+    if isinstance(value, Mapping):
+        items = {key: _applied(function, item) for key, item in value.items()}
+        if not isinstance(value, MutableMapping):
+            return items
+        value = copy.copy(value)
+        value.update(items)
+        return value
+    if hasattr(value, "to"):
+        return function(value)
+    if isinstance(value, list | tuple):
+        members = [_applied(function, item) for item in value]
+        return getattr(value, "_make", type(value))(members)
+    if dataclasses.is_dataclass(value):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _applied(function, getattr(value, field.name)))
+    return value

@@ -1,0 +1,88 @@
+"""Making the next batch in a thread while the training step runs."""
+
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+# A loop that comes back sooner than this would only wait for the thread.
+_STEP_SECONDS = 0.001
+_CLOSE_SECONDS = 1.0
+
+
+class ReadAhead:
+    """An error is raised in the turn of the batch that it belongs to."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+        self._requests: SimpleQueue[Iterator[Any] | None] = SimpleQueue()
+        self._results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self._stop_thread: Callable[[], object] | None = None
+        self._requested = False
+        self._left_at = math.inf
+
+    def __iter__(self) -> "ReadAhead":
+        return self
+
+    def __next__(self) -> Any:
+        step_seconds = time.perf_counter() - self._left_at
+        try:
+            batch, error = self._collect() if self._requested else (next(self._batches), None)
+            if error:
+                raise error
+        except Exception:
+            if self._stop_thread:  # The traceback may keep this object for long.
+                self._stop_thread()
+            self._stop_thread = error = None
+            raise
+        if step_seconds > _STEP_SECONDS:
+            self._request()
+        self._left_at = time.perf_counter()
+        return batch
+
+    def abandon(self) -> None:
+        """Afterwards, the thread has let go of the batches."""
+        self._batches = iter(())
+        if self._requested:
+            self._collect()
+
+    def _collect(self) -> tuple[Any, BaseException | None]:
+        result = self._results.get()
+        self._requested = False
+        return result
+
+    def _request(self) -> None:
+        if self._stop_thread is None:
+            cuda: Any = torch.cuda
+            gpu = cuda.current_device() if cuda.is_initialized() else None
+            arguments = self._requests, self._results, gpu
+            thread = threading.Thread(None, _serve, "mds-read-ahead", arguments, daemon=True)
+            thread.start()
+            self._stop_thread = weakref.finalize(self, _stop, thread, self._requests, os.getpid())
+        self._requested = True
+        self._requests.put(self._batches)
+
+
+def _serve(requests: SimpleQueue[Any], results: SimpleQueue[Any], gpu: int | None) -> None:
+    if gpu is not None:  # Or pinning memory would start a context on the first GPU.
+        torch.cuda.set_device(gpu)
+    while (batches := requests.get()) is not None:
+        try:
+            results.put((next(batches), None))
+        except BaseException as error:
+            results.put((None, error))
+        del batches
+
+
+def _stop(thread: threading.Thread, requests: SimpleQueue[Any], pid: int) -> None:
+    """A stalled download is left to its own timeout."""
+    if os.getpid() == pid:
+        requests.put(None)
+        if thread is not threading.current_thread():
+            thread.join(_CLOSE_SECONDS)

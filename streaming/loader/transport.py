@@ -1,0 +1,160 @@
+"""Moving batches out of a worker through reusable buffers, with only their address on the queue.
+
+The receiver copies a batch out of its buffer, so the user owns it for as long as they like.
+"""
+
+import os
+import pickle
+from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._utils import ExceptionWrapper
+
+from streaming.dataset.nameless_file import NamelessFile
+
+# A buffer is this flag, then the bytes of the tensors, then a pickle of everything else.
+_FULL, _FREE = b"\1", b"\0"
+
+
+class Outbox:
+    """Made by the receiving process, for one worker. With `pinned`, tensors arrive page-locked."""
+
+    def __init__(self, pinned: bool) -> None:
+        self._file, self._pinned = NamelessFile(), pinned
+        self._receivers_fd = self._file.fd
+        self._capacities: dict[int, int] = {}
+        """By the buffer's offset in the file."""
+
+    def send(self, value: Any) -> "_Parcel":
+        """Whoever unpickles the result in the receiving process gets the value, once."""
+        packer = _Packer()
+        packer.dump(value)
+        pieces = [memoryview(_FULL), *packer.tensors, *packer.pickled]
+        start = end = self._free_buffer(sum(map(len, pieces)))
+        try:
+            for piece in pieces:
+                while len(piece):
+                    written = os.pwrite(self._file.fd, piece, end)
+                    piece, end = piece[written:], end + written
+        except OSError as error:
+            raise OSError(
+                "A worker cannot hand over its batch. Free some memory, raise the limit on the "
+                f"size of files (ulimit -f), or set num_workers=0. Cause: {error}"
+            ) from error
+        return _Parcel(self._receivers_fd, start, packer.tensors_end, self._pinned)
+
+    def _free_buffer(self, size: int) -> int:
+        for start, capacity in self._capacities.items():
+            if capacity >= size and os.pread(self._file.fd, 1, start) != _FULL:
+                return start
+        start = sum(self._capacities.values())
+        # Only the pages that are written take memory.
+        self._capacities[start] = 2 * size
+        return start
+
+
+class _Parcel:
+    def __init__(self, *address: int) -> None:
+        self._address = address
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, self._address
+
+
+def _receive(fd: int, start: int, pickle_offset: int, pinned: bool) -> Any:
+    """Runs in torch's pinning thread if there is one, and for abandoned batches too."""
+    try:
+        return _Unpacker(fd, start, pickle_offset, pinned).load()
+    except Exception:
+        return ExceptionWrapper(where="while receiving a batch")  # type: ignore[no-untyped-call]
+    finally:
+        os.pwrite(fd, _FREE, start)
+
+
+class _Packer(pickle.Pickler):
+    """Large values are referred to, not copied."""
+
+    def __init__(self) -> None:
+        self.tensors: list[memoryview] = []
+        self.tensors_end = len(_FULL)
+        pickled: list[memoryview] = []
+        self.pickled = pickled
+        sink = SimpleNamespace(write=lambda data: pickled.append(pickle.PickleBuffer(data).raw()))
+        super().__init__(sink, protocol=5)
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or not _is_plain(value):
+            return NotImplemented
+        axes = None
+        if not value.is_contiguous():  # Keeps a layout such as channels_last.
+            axes = sorted(range(value.ndim), key=value.stride, reverse=True)
+            value = value.permute(axes).contiguous()
+        offset = self.tensors_end
+        self.tensors.append(_bytes_of(value))
+        self.tensors_end += value.nbytes
+        return _read_tensor, (offset, value.dtype, tuple(value.shape), axes)
+
+
+class _Unpacker(pickle.Unpickler):
+    """Only our own workers can reach the file, so its pickles are ours."""
+
+    def __init__(self, fd: int, start: int, pickle_offset: int, pinned: bool) -> None:
+        super().__init__(_Reader(fd, start + pickle_offset))
+        self._read_tensor = partial(_read_tensor, fd=fd, start=start, pinned=pinned)
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._read_tensor if found is _read_tensor else found
+
+
+def _read_tensor(
+    offset: int,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    axes: list[int] | None,
+    *,
+    fd: int,
+    start: int,
+    pinned: bool,
+) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+    _Reader(fd, start + offset).readinto(_bytes_of(tensor))
+    return tensor.movedim(list(range(len(axes))), axes) if axes else tensor
+
+
+class _Reader:
+    """A file object with a position of its own: the descriptor's is shared between processes."""
+
+    def __init__(self, fd: int, offset: int) -> None:
+        self._fd, self._offset = fd, offset
+
+    def read(self, count: int) -> bytes:
+        data = os.pread(self._fd, count, self._offset)
+        self._offset += len(data)
+        return data
+
+    def readinto(self, buffer: memoryview) -> int:
+        rest = buffer
+        while len(rest):
+            if not (count := os.preadv(self._fd, [rest], self._offset)):
+                raise EOFError("A worker's batch is cut short.")
+            rest, self._offset = rest[count:], self._offset + count
+        return len(buffer)
+
+    def readline(self) -> bytes:
+        raise pickle.UnpicklingError("Protocol 5 has no lines.")
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its type, shape and bytes are all there is to it."""
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or vars(tensor)
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and tensor.layout == torch.strided and not special and not lazy
+
+
+def _bytes_of(contiguous: torch.Tensor) -> memoryview:
+    flat = contiguous.as_strided((contiguous.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
