@@ -32,6 +32,7 @@ class Child:
         self._log = scratch / f"{name}.log"
         # One thread for torch's operators, as under torchrun and in DataLoader's workers.
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": ""}
+        environment |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [python, "-c", _START, ROOT, name],

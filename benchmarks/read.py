@@ -11,8 +11,9 @@ from pathlib import Path
 
 from benchmarks.child import ROOT, Child, ContenderError
 from benchmarks.contenders import CONTENDERS
-from benchmarks.report import Result, table
-from benchmarks.workloads import WORKLOADS
+from benchmarks.photographs import write_jpegs
+from benchmarks.report import Result, chart, table
+from benchmarks.workloads import JPEG_FOLDER, WORKLOADS
 
 
 def parse_options() -> argparse.Namespace:
@@ -20,7 +21,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    add("--workers", nargs="+", type=int, default=[0], help="worker counts (default: 0)")
+    add("--workers", nargs="+", type=int, default=[0, 2], help="worker counts (default: 0 2)")
     add("--batch-size", type=int, default=64)
     add("--repeats", type=int, default=5)
     add("--seconds", type=float, default=1.0, help="least length of one measurement")
@@ -28,6 +29,8 @@ def parse_options() -> argparse.Namespace:
     add("--no-tune", dest="tune", action="store_false", help="use each one's first candidate")
     add("--quick", action="store_true", help="--scale 0.125 --repeats 3 --seconds 0.3 --no-tune")
     add("--peers-python", type=Path, default=ROOT / ".venv-peers/bin/python")
+    add("--jpegs", type=Path, help="a folder of JPEG files (default: parts of five photographs)")
+    add("--chart", help="a file to draw the results in")
     add("--scratch", help="where to write the data (default: the temp folder)")
     if parser.parse_args().quick:
         parser.set_defaults(scale=0.125, repeats=3, seconds=0.3, tune=False)
@@ -45,10 +48,12 @@ def compare(
     results = []
     for name, child in children.items():
         print(f"{workload}, {workers} workers: preparing {name}", file=sys.stderr)
+        count = WORKLOADS[workload].count * options.scale
+        count *= CONTENDERS[name].share if workload in ("tokens", "text") else 1
         write, read = child.call(
             "prepare",
             workload=workload,
-            count=max(options.batch_size, round(WORKLOADS[workload].count * options.scale)),
+            count=max(options.batch_size, round(count)),
             folder=os.path.join(data, name),
             batch_size=options.batch_size,
             workers=workers,
@@ -71,6 +76,10 @@ def run(options: argparse.Namespace) -> None:
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=options.scratch))
         scratch = os.path.abspath(scratch)
+        if options.jpegs:
+            Path(scratch, JPEG_FOLDER).symlink_to(options.jpegs.absolute())
+        elif "jpeg" in options.workloads:
+            write_jpegs(options.peers_python, Path(scratch, JPEG_FOLDER))
         children, versions = {}, {"torch": metadata.version("torch")}
         for name in dict.fromkeys(options.contenders):
             python = options.peers_python if CONTENDERS[name].is_peer else Path(sys.executable)
@@ -92,6 +101,8 @@ def run(options: argparse.Namespace) -> None:
         + ", ".join(f"{name} {version}" for name, version in versions.items())
         + "."
     )
+    if options.chart:
+        chart(results, options.chart)
 
 
 if __name__ == "__main__":

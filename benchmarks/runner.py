@@ -36,7 +36,7 @@ def check_contents(loader: Iterable[Any], workload: Workload) -> None:
     ids = []
     for batch in loader:
         for i, payload in zip(workload.ids(batch), workload.payloads(batch), strict=True):
-            if as_bytes(payload) != as_bytes(workload.make_payload(i)):
+            if as_bytes(payload) != as_bytes(workload.expected(i)):
                 raise WrongSamplesError(f"Sample {i} differs from what was written.")
             ids.append(i)
     check_ids(ids, workload)
@@ -83,7 +83,8 @@ class Runner:
         candidates = self._module.candidates(self._workload)
         best = self._fastest(candidates, open_loader) if tune else candidates[0]
         self._loader = open_loader(best)
-        check_contents(self._loader, self._workload)
+        if self._contender.module != "limit" or not self._workload.decode:  # That keeps no pixels.
+            check_contents(self._loader, self._workload)
         return best
 
     def measure(self, min_seconds: float) -> float:

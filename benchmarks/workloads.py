@@ -1,14 +1,18 @@
-"""The samples that every contender reads. Imported by the peers' Python too: NumPy only."""
+"""The samples that every contender reads. Imported by the peers' Python too."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 TOKENS_PER_SAMPLE = 2048
 _POOL_BYTES = 1 << 24
+JPEG_FOLDER = "jpegs"
+"""In the contenders' working folder."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,14 @@ class Workload:
     """The column that holds the bulk of the bytes."""
     count: int
     make_payload: Callable[[int], Any]
+    decode: Callable[[Any], Any] | None = None
+    """What every contender does to a payload that it has read."""
+
+    def expected(self, i: int) -> Any:
+        return self.decode(self.make_payload(i)) if self.decode else self.make_payload(i)
+
+    def decoded(self, sample: dict[str, Any]) -> dict[str, Any]:
+        return {"id": sample["id"], self.payload: self.decode(sample[self.payload])}
 
     def samples(self) -> Iterator[dict[str, Any]]:
         for i in range(self.count):
@@ -64,11 +76,30 @@ def _blob(i: int) -> bytes:
     return _cut(_pool(0, 256), i, 100_000, 20_000)
 
 
+@cache
+def _jpeg_files() -> list[Path]:
+    return sorted(Path(JPEG_FOLDER).glob("*.[jJ][pP]*[gG]"))
+
+
+def _jpeg(i: int) -> bytes:
+    return _jpeg_files()[i % len(_jpeg_files())].read_bytes()
+
+
+def _resized(jpeg: Any) -> Any:
+    """From a file's bytes, or from the lazy image that MDS makes of them."""
+    from PIL import Image
+
+    image = Image.open(BytesIO(jpeg)) if isinstance(jpeg, bytes) else jpeg
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return np.array(image.resize((224, 224), Image.Resampling.BILINEAR))
+
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("tokens", {"tokens": "ndarray:int32"}, "tokens", 32_768, _tokens),
         Workload("text", {"id": "int", "text": "str"}, "text", 131_072, _text),
         Workload("blobs", {"id": "int", "blob": "bytes"}, "blob", 4096, _blob),
+        Workload("jpeg", {"id": "int", "image": "jpeg"}, "image", 1024, _jpeg, _resized),
     )
 }

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from benchmarks.child import ROOT
 from benchmarks.report import Result, table
@@ -34,24 +35,16 @@ def test_wrong_bytes_are_refused():
 def test_ratios_of_medians_are_held_to_the_targets():
     rates = {"ours": [290, 10, 900], "ours-torch": [150] * 3, "litdata": [100, 90, 500]}
     rows = table([Result(name, "text", 0, {}, rates[name]) for name in rates]).splitlines()
-    assert "| 290 | 10 to 900 | 2.90 | 3: MISSED |" in rows[2]
-    assert "| 1.50 | 1.5: met |" in rows[3]
+    assert "| 290 | 10 to 900 | 2.90 x litdata (3: MISSED) |" in rows[2]
+    assert "| 1.50 x litdata (1.5: met) |" in rows[3]
 
 
-def test_a_tiny_run():
-    options = [
-        "--scale",
-        "0.01",
-        "--repeats",
-        "1",
-        "--seconds",
-        "0",
-        "--contenders",
-        "ours",
-        "ours-torch",
-        "limit",
-    ]
-    command = [sys.executable, "-m", "benchmarks.read", *options]
+def test_a_tiny_run(tmp_path):
+    Image.effect_noise((50, 40), 9).save(tmp_path / "noise.JPEG")
+    options = "--scale 0.01 --repeats 1 --seconds 0 --contenders ours ours-torch limit"
+    files = ["--jpegs", tmp_path, "--chart", tmp_path / "chart.svg"]
+    command = [sys.executable, "-m", "benchmarks.read", *options.split(), *files]
     output = subprocess.check_output(command, cwd=ROOT, text=True)
     for workload in WORKLOADS:
-        assert output.count(f"| {workload} | 0 |") == 3
+        assert output.count(f"| {workload} | 0 |") == output.count(f"| {workload} | 2 |") == 3
+        assert f"{workload}, 2 workers" in (tmp_path / "chart.svg").read_text()

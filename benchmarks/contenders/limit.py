@@ -1,7 +1,13 @@
-"""The limit: copying each sample's bytes out of one mapped file, in one process."""
+"""The limit: copying each sample's bytes out of one mapped file, in one process.
+
+For JPEG, it is the decoder alone in as many processes as there are workers. No pixel is handed on.
+"""
 
 import mmap
+import multiprocessing
+import weakref
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +15,8 @@ import numpy as np
 
 from benchmarks.contenders import Settings
 from benchmarks.workloads import Workload, as_bytes
+
+_files: list[bytes] = []
 
 
 def candidates(workload: Workload) -> list[Settings]:
@@ -37,4 +45,23 @@ def loader(folder: str, workload: Workload, batch_size: int, workers: int) -> It
             for ids, spans in plan:
                 yield {"id": ids, workload.payload: list(map(mapped.__getitem__, spans))}
 
-    return Epochs()
+    return _Decoding(workload, [ids for ids, _ in plan], workers) if workload.decode else Epochs()
+
+
+class _Decoding:
+    def __init__(self, workload: Workload, batches: list[Any], workers: int) -> None:
+        _files[:] = map(workload.make_payload, range(workload.count))
+        self._decode, self._batches, self._map = partial(_decode, workload.decode), batches, map
+        if workers:
+            pool = multiprocessing.get_context("fork").Pool(workers)
+            weakref.finalize(self, pool.terminate)
+            self._map = pool.imap_unordered
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self._map(self._decode, self._batches)
+
+
+def _decode(decode: Any, ids: Any) -> dict[str, Any]:
+    for i in ids.tolist():
+        decode(_files[i])
+    return {"id": ids}

@@ -14,6 +14,8 @@ from benchmarks.workloads import TOKENS_PER_SAMPLE, Workload
 
 def candidates(workload: Workload) -> list[Settings]:
     """Its default shuffle, which moves runs of 256 neighbours together, is also its fastest."""
+    if workload.decode:  # No setting bears on the decoder's time.
+        return [Settings({"chunk_bytes": "8MB"}, {"own_loader": own}) for own in (False, True)]
     found = []
     for chunk, own_loader in product(("64MB", "256MB"), (False, True)):
         layout, read = {"chunk_bytes": chunk}, {"own_loader": own_loader}
@@ -44,8 +46,9 @@ def loader(
     batch_decode: int | str = "auto",
 ) -> Iterable[Any]:
     item_loader = TokensLoader(TOKENS_PER_SAMPLE) if tokens_loader else None
+    transform = {"transform": workload.decoded} if workload.decode else {}
     dataset = StreamingDataset(
-        folder, shuffle=True, item_loader=item_loader, batch_decode=batch_decode
+        folder, shuffle=True, item_loader=item_loader, batch_decode=batch_decode, **transform
     )
     return (StreamingDataLoader if own_loader else DataLoader)(
         dataset, batch_size=batch_size, num_workers=workers, persistent_workers=workers > 0

@@ -21,7 +21,11 @@ def candidates(workload: Workload) -> list[Settings]:
 def loader(
     folder: str, workload: Workload, batch_size: int, workers: int, predownload: int | None
 ) -> Iterable[Any]:
-    dataset = StreamingDataset(
+    class Decoded(StreamingDataset):
+        def __getitem__(self, index: int) -> Any:
+            return workload.decoded(super().__getitem__(index))
+
+    dataset = (Decoded if workload.decode else StreamingDataset)(
         local=folder, shuffle=True, batch_size=batch_size, predownload=predownload
     )
     # Its own loader is this one, plus counting.

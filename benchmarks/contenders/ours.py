@@ -15,8 +15,11 @@ def candidates(workload: Workload) -> list[Settings]:
     return [Settings({}, {})]
 
 
-def loader(folder: str, workload: Workload, batch_size: int, workers: int) -> Iterable[Any]:
+def dataset_of(folder: str, workload: Workload, batch_size: int) -> StreamingDataset:
     dataset = StreamingDataset(local=folder, shuffle=True, batch_size=batch_size)
-    return StreamingDataLoader(
-        dataset, batch_size=batch_size, num_workers=workers, persistent_workers=workers > 0
-    )
+    return dataset.map(workload.decoded) if workload.decode else dataset
+
+
+def loader(folder: str, workload: Workload, batch_size: int, workers: int) -> Iterable[Any]:
+    dataset = dataset_of(folder, workload, batch_size)
+    return StreamingDataLoader(dataset, num_workers=workers, persistent_workers=workers > 0)

@@ -5,13 +5,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from benchmarks.contenders.ours import candidates, write
+from benchmarks.contenders.ours import candidates, dataset_of, write
 from benchmarks.workloads import Workload
-from streaming import StreamingDataset
 
 __all__ = ["candidates", "loader", "write"]
 
 
 def loader(folder: str, workload: Workload, batch_size: int, workers: int) -> Iterable[Any]:
-    dataset = StreamingDataset(local=folder, shuffle=True, batch_size=batch_size)
+    dataset = dataset_of(folder, workload, batch_size)
     return DataLoader(dataset, batch_size, num_workers=workers, persistent_workers=workers > 0)
