@@ -10,11 +10,12 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streaming.cache.budget import NextUses
+from streaming.cache.checks import damaged_shard
 from streaming.cache.downloader import Downloader
 from streaming.cache.system import explained, is_network_device, open_file_limit
-from streaming.cache.transfer import damaged_shard
 from streaming.format.errors import FormatError
 from streaming.format.shard_layout import check_table, read_sample
 from streaming.format.spans import Ints, Spans, address_of, gather
@@ -65,12 +66,12 @@ class BatchReader:
         self._max_maps = 0 if downloader.budget.is_tight else min(_MAX_MAPS, open_file_limit() // 8)
         self._check_at = 0.0
 
-    def at_hand(self, shards: Ints) -> int:
-        """How many of these samples, from the first on, need no download."""
-        present = self._addresses[shards] != 0
-        if not present.all():
-            present |= self._catalog.is_ready()[shards]
-        return len(shards) if present.all() else int(present.argmin())
+    def at_hand(self, shards: Ints, copies: int) -> int:
+        """How many leading samples need no download, nor over `copies` copies."""
+        if (mapped := _leading(self._addresses[shards] != 0)) >= min(copies, len(shards)):
+            return mapped
+        shards = shards[:copies]
+        return _leading((self._addresses[shards] != 0) | self._catalog.is_ready()[shards])
 
     def read(self, shards: Ints, rows: Ints) -> Spans:
         """Call `still_valid` before each use of the result."""
@@ -163,3 +164,7 @@ class BatchReader:
     def _damaged(self, shard: int, cause: object) -> FormatError:
         mirror, number = self._catalog.find(shard)
         return damaged_shard(mirror.url_of(number), cause)
+
+
+def _leading(flags: NDArray[np.bool_]) -> int:
+    return len(flags) if flags.all() else int(flags.argmin())

@@ -17,6 +17,8 @@ from streaming.order.views import View
 
 # Locating this many samples together hides NumPy's cost per call.
 _RUN_SAMPLES, _RUN_BYTES = 2048, 16 << 20
+# Locating mapped samples copies nothing, but may wait for the disk once for each.
+_MAPPED_RUN_BATCHES = 16
 _LARGEST_HEAP_BLOCK = 31 << 20
 
 
@@ -72,7 +74,8 @@ def read_batches(
     lookahead = Lookahead(order, dealer, first_step, stride)
     forecast = Forecast(stored.downloader, planner, plan, order, lookahead, stride, predownload)
     step, offset, until_update, exiting = first_step, 0, 0, sys.is_finalizing
-    run_length = max(size, min(_RUN_SAMPLES, _RUN_BYTES // stored.mean_bytes) // size * size)
+    copies = _RUN_BYTES // stored.mean_bytes
+    run_length = max(size, min(_RUN_SAMPLES, max(copies, _MAPPED_RUN_BATCHES * size)))
     keep_freed_pages(size * stored.mean_bytes)
 
     def update() -> None:
@@ -89,7 +92,7 @@ def read_batches(
                 if until_update <= 0:
                     update()
                 if not reader.still_valid() or offset >= run_stop:
-                    length = reader.at_hand(chunk.shard[offset : offset + run_length])
+                    length = reader.at_hand(chunk.shard[offset : offset + run_length], copies)
                     run_start = offset
                     run_stop = min(offset + max(size, length // size * size), len(chunk.shard))
                     parts: Any = (column[offset:run_stop] for column in chunk)

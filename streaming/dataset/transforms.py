@@ -27,11 +27,12 @@ class Map:
             key = *randomness(), self.number
             extras = [[np.random.default_rng(derive_key(*key, n)) for n in ids.tolist()]]
         if not self.batched:
-            # Not map(), which would take a StopIteration from the function for its own end.
-            results = [self.function(*row) for row in zip(samples, *extras, strict=True)]
-            if any(result is None for result in results):
-                raise TypeError("the function must return the sample. To drop some, use filter")
-            return results
+            # In place, so that an image's pixels are freed before the next one's are decoded.
+            for place, row in enumerate(zip(samples, *extras, strict=True)):
+                samples[place] = self.function(*row)
+                if samples[place] is None:
+                    raise TypeError("the function must return the sample. To drop some, use filter")
+            return samples
         names = dict.fromkeys(name for sample in samples for name in sample)
         columns = self.function({n: [sample.get(n) for sample in samples] for n in names}, *extras)
         lengths = {len(v) for v in columns.values()} if isinstance(columns, Mapping) else None

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from streaming.dataset.batches import Run
 from streaming.dataset.planner import Pass
 from streaming.dataset.streaming_dataset import StreamingDataset
 
@@ -51,13 +50,6 @@ def _by_sample(dataset: StreamingDataset, plan: Pass, collate: Collate) -> Itera
 
 
 def _by_column(dataset: StreamingDataset, plan: Pass, pinned: bool) -> Iterator[Any]:
-    with closing(dataset._raw_batches(plan)) as batches:
-        for run, part in batches:
-            # Held by no name, so that the next batch can reuse memory that is still in the cache.
-            yield _columns(dataset, plan, run, part, pinned)
-
-
-def _columns(dataset: StreamingDataset, plan: Pass, run: Run, part: slice, pinned: bool) -> Any:
     # The pinned allocator tracks a copy in flight only through the tensor that it handed out.
     tensors: dict[int, torch.Tensor] = {}
 
@@ -68,16 +60,21 @@ def _columns(dataset: StreamingDataset, plan: Pass, run: Run, part: slice, pinne
         tensors[id(array)] = tensor
         return array
 
-    columns = dataset._stacked(run, part, allocate if pinned else None)
-    if columns is None:
-        return default_collate(dataset._listed(run, part, plan))
-    return {
-        name: tensors[id(values)] if id(values) in tensors else _collated(values)
-        for name, values in columns.items()
-    }
+    with closing(dataset._raw_batches(plan)) as batches:
+        for run, part in batches:
+            tensors.clear()
+            columns = dataset._stacked(run, part, allocate if pinned else None)
+            if columns is None:
+                yield default_collate(dataset._listed(run, part, plan))
+                continue
+            for name, values in columns.items():
+                made = tensors.get(id(values))
+                columns[name] = _collated(values) if made is None else made
+            yield columns
+            del columns, values  # So that the next batch can reuse memory that is still cached.
 
 
 def _collated(values: Any) -> Any:
     if isinstance(values, np.ndarray):
         return torch.from_numpy(values)
-    return values if isinstance(values[0], str | bytes) else default_collate(values)
+    return values if isinstance(values[0], (str, bytes)) else default_collate(values)

@@ -31,9 +31,10 @@ class Tally:
         return min(self.steps * self.plan.batch_size, self.dealer.samples)
 
     def count_step(self, waited: float) -> None:
-        before = self.samples
+        size = self.plan.batch_size
+        left = self.dealer.samples - self.steps * size
+        self._stats.count_step(size if left >= size else max(left, 0), waited)
         self.steps += 1
-        self._stats.count_step(self.samples - before, waited)
 
 
 class Steps:
