@@ -31,6 +31,7 @@ class Budget:
         self.is_tight = limit is not None and total > 0 and limit < self.overhead + total
         self.room = limit - self.overhead if limit is not None and self.is_tight else total
         least = min(total, _SHARDS_AT_LEAST * int(catalog.footprints.max(initial=0)))
+        self.least_room = least
         if self.room < least:
             raise ValueError(
                 f"cache_limit is {limit} bytes, too small for the indexes ({self.overhead}) and "

@@ -9,11 +9,12 @@ from typing import Any
 from streaming.cache.budget import Budget, NextUses
 from streaming.cache.catalog import Catalog
 from streaming.cache.folder import FETCHING, PINNED, byte_of
+from streaming.cache.link import Link
 from streaming.cache.locks import LockFile, wait_until
 from streaming.cache.meter import Meter
+from streaming.cache.progress import CancelledError, Progress
 from streaming.cache.shard_files import ShardFiles
 from streaming.cache.system import explained
-from streaming.cache.transfer import CancelledError
 from streaming.storage.store import StoreError
 
 # For this long, a failed prefetch is the answer for its shard. After it, the outage may be over.
@@ -31,9 +32,16 @@ class Downloader:
         """Shards whose download is no repeat, though this pass has used them."""
         self._pass_began = time.time_ns()
         self._failures: dict[int, tuple[float, Exception]] = {}
+        self._link: Link | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_failures": {}}
+        return self.__dict__ | {"_failures": {}, "_link": None}
+
+    @property
+    def link(self) -> Link:
+        if self._link is None or self._link.pid != os.getpid():
+            self._link = Link()
+        return self._link
 
     def open(self, shard: int, next_uses: NextUses | None = None) -> int:
         """A descriptor of the shard, after fetching it or waiting for whoever does."""
@@ -70,7 +78,7 @@ class Downloader:
         cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
         """Fetch the shard unless somebody is at it or there is no room. `open` raises failures."""
-        if self._recent_failure(shard):
+        if self.recent_failure(shard):
             return
         mirror, number = self.catalog.find(shard)
         byte = byte_of(FETCHING, number)
@@ -106,7 +114,7 @@ class Downloader:
         # The holder may itself be waiting for room, behind other downloads.
         pulse = self._activity if self.budget.is_tight else lambda: folder.pulse(number)
         with folder.locks.locked(byte_of(FETCHING, number), patience, what, pulse):
-            failure = self._recent_failure(shard)
+            failure = self.recent_failure(shard)
             self._failures.pop(shard, None)
             if failure and not mirror.attachment.table.stamp[number]:
                 raise failure
@@ -128,12 +136,12 @@ class Downloader:
                 return
             used = mirror.attachment.table.last_use[number] >= self._pass_began
             started = time.perf_counter()
-            files.download(cancelled, self.meter)
+            files.download(Progress(self.link, self.meter, cancelled))
         self.meter.add(downloads=1, download_seconds=time.perf_counter() - started)
         if used and shard not in self.for_next_pass:
             self.meter.add(repeat_downloads=1)
 
-    def _recent_failure(self, shard: int) -> Exception | None:
+    def recent_failure(self, shard: int) -> Exception | None:
         when, error = self._failures.get(shard, (0.0, None))
         return error if time.monotonic() - when < _FAILURE_STANDS else None
 

@@ -6,12 +6,13 @@ from contextlib import suppress
 
 import xxhash
 
+from streaming.cache.checks import usable_hash
 from streaming.cache.folder import READERS, CacheFolder, Origin, digest_of, read_or_map
 from streaming.cache.index_download import fetch_index
 from streaming.cache.receipts import Receipt, version_number
 from streaming.cache.source import PIECE_SIZE, Source
 from streaming.cache.threads import map_in_threads
-from streaming.cache.transfer import stored_version, usable_hash
+from streaming.cache.transfer import stored_version
 from streaming.format.errors import FormatError
 from streaming.format.index import INDEX_NAME, Index
 from streaming.format.index_parser import parse_index

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streaming.cache.attachment import Attachment
+from streaming.cache.checks import check_file, damaged_shard, usable_hash
 from streaming.cache.folder import SMALL_FILE
 from streaming.cache.source import Source
 from streaming.cache.system import explained
-from streaming.cache.transfer import check_file, damaged_shard, usable_hash
 from streaming.format.errors import FormatError
 from streaming.format.index import INDEX_NAME, Index
 from streaming.format.index_parser import parse_index

@@ -4,13 +4,13 @@ import os
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 
 from streaming.cache.budget import NextUses
 from streaming.cache.downloader import Downloader
 from streaming.cache.folder import WANTED, byte_of
 from streaming.cache.locks import LockFile
 
-_THREADS = 6
 _CLOSE_SECONDS = 1.0
 
 
@@ -24,18 +24,30 @@ class Prefetcher:
         self._pid = os.getpid()
         self._queue: deque[int] = deque()
         self._threads: set[threading.Thread] = set()
-        self._mutex = threading.RLock()
+        self._fetching: set[int] = set()
+        self._link = downloader.link
+        self._changed = threading.Condition()
         self._closed = False
         self._wanted: dict[int, tuple[LockFile, int]] = {}
 
     def fetch(self, shards: list[int]) -> None:
         """Replace the list of shards to fetch, most urgent first."""
-        with self._mutex:
-            self._queue = deque(shards)
-            for _ in range(min(len(shards), _THREADS - len(self._threads))):
-                thread = threading.Thread(target=self._work, name="mds-prefetch", daemon=True)
-                self._threads.add(thread)
-                thread.start()
+        with self._changed:
+            self._queue = deque(shard for shard in shards if shard not in self._fetching)
+            self._staff()
+
+    def wait(self, shards: list[int]) -> None:
+        """Until the threads are through with these shards, or one has failed.
+
+        Every download ends, at the latest by its timeouts.
+        """
+        with self._changed:
+            self._changed.wait_for(
+                lambda: (
+                    self._fetching.union(self._queue).isdisjoint(shards)
+                    or any(map(self._downloader.recent_failure, shards))
+                )
+            )
 
     def want(self, shards: list[int]) -> None:
         """Replace the shards that others should evict last. A kill withdraws them too."""
@@ -59,13 +71,30 @@ class Prefetcher:
         for thread in self._threads - {threading.current_thread()}:
             thread.join(max(0, deadline - time.monotonic()))
 
+    def _staff(self) -> None:
+        self._link.shards_wanted = wanted = len(self._queue) + len(self._fetching)
+        for _ in range(min(wanted, self._link.limit) - len(self._threads)):
+            thread = threading.Thread(target=self._work, name="mds-prefetch", daemon=True)
+            thread.start()
+            self._threads.add(thread)
+
     def _work(self) -> None:
         while (shard := self._next()) is not None:
-            self._downloader.prefetch(shard, self._next_uses, lambda: self._closed)
+            try:
+                self._downloader.prefetch(shard, self._next_uses, lambda: self._closed)
+            finally:
+                with self._changed:
+                    self._fetching.remove(shard)
+                    self._changed.notify_all()
 
     def _next(self) -> int | None:
-        with self._mutex:
-            if self._queue:
-                return self._queue.popleft()
-            self._threads.discard(threading.current_thread())
-            return None
+        with self._changed:
+            shard = None
+            if self._queue and len(self._threads) <= self._link.limit:
+                shard = self._queue.popleft()
+                self._fetching.add(shard)
+            else:
+                self._threads.discard(threading.current_thread())
+            with suppress(RuntimeError):  # With no new thread to be had, the present ones do.
+                self._staff()
+            return shard

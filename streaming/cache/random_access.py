@@ -4,9 +4,9 @@ import os
 from collections import Counter
 from functools import partial
 
+from streaming.cache.checks import damaged_shard
 from streaming.cache.downloader import Downloader
 from streaming.cache.mirror import Mirror
-from streaming.cache.transfer import damaged_shard
 from streaming.format.errors import FormatError
 from streaming.format.index import INDEX_NAME, Index
 from streaming.format.index_parser import parse_index

@@ -3,21 +3,15 @@
 import fcntl
 import filecmp
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from streaming.cache.checks import check_file, usable_hash
 from streaming.cache.folder import FETCHING, PINNED, WANTED, byte_of, size_of
-from streaming.cache.meter import Meter
 from streaming.cache.mirror import Mirror
+from streaming.cache.progress import CancelledError, Progress
 from streaming.cache.receipts import Receipt, version_number
-from streaming.cache.transfer import (
-    CancelledError,
-    check_file,
-    stored_version,
-    transfer,
-    usable_hash,
-)
+from streaming.cache.transfer import Transfer, stored_version
 from streaming.format.errors import FormatError
 
 
@@ -44,19 +38,20 @@ class ShardFiles:
         self._delete(receipt)
         return False
 
-    def download(self, cancelled: Callable[[], bool], meter: Meter) -> None:
+    def download(self, progress: Progress) -> None:
         """The caller has reserved the space."""
         source, receipt = self._mirror.source, self._folder.receipts[self._shard]
         index, zip_path = self._mirror.index, self._zip_path if source.keep_zip else None
         zip_partial = self._zip_partial if zip_path and not zip_path.exists() else None
 
         def unwanted() -> bool:
-            return cancelled() or self._folder.locks.was_deleted()
+            return progress.cancelled() or self._folder.locks.was_deleted()
 
         try:
-            version = transfer(
-                source, index, self._shard, self._raw_partial, zip_partial, unwanted, meter
-            )
+            watched = progress._replace(cancelled=unwanted)
+            version = Transfer(
+                source, index, self._shard, self._raw_partial, zip_partial, watched
+            ).run()
             if self._folder.locks.was_deleted():
                 raise CancelledError
             number = 0 if self._hashed else self._check_same_generation(receipt, version)

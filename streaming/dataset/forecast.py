@@ -1,5 +1,6 @@
 """Turning a worker's lookahead into shards to fetch, and shards to keep."""
 
+import time
 from functools import cached_property
 
 import numpy as np
@@ -12,12 +13,19 @@ from streaming.order.lookahead import Lookahead, Order
 from streaming.order.permutation import Ints
 
 _SHARDS_AHEAD = 8
+_MOST_SHARDS_AHEAD = 64
 _MAX_SAMPLES_AHEAD = 2**19
 _UPDATES_PER_HORIZON = 16
 # Samples per live shard after which every one of them has very likely come up.
 _SAMPLES_TO_SEE_A_SHARD = 8
 # The next epoch may never be played, so at most one in this many shards is fetched for it.
 _NEXT_EPOCH_RATIO = 32
+
+
+def default_shards_ahead(window: int, lanes: int) -> int:
+    """How far a node that reads that many lanes fetches ahead, in shards' worth of samples."""
+    # Shards enter a window in groups, and all of a node's lanes take theirs at once.
+    return max(_SHARDS_AHEAD, window * lanes // 8, 2 * lanes)
 
 
 class Forecast:
@@ -40,19 +48,27 @@ class Forecast:
 
         topology = plan.topology
         nodes = min(topology.nodes, topology.ranks)
-        live = order.window * -(-plan.start.settings.lanes // nodes)
-        # Shards enter a window in groups, and all of a node's lanes take theirs at once.
-        shards_ahead = max(_SHARDS_AHEAD, live // 8, 2 * live // order.window)
+        lanes = -(-plan.start.settings.lanes // nodes)
+        live, shards_ahead = order.window * lanes, default_shards_ahead(order.window, lanes)
         per_shard = planner.view.size / max(1, int(np.count_nonzero(planner.counts)))
         by_bytes = int(shards_ahead * per_shard * nodes / (topology.ranks * workers))
         ahead = min(predownload or by_bytes, _MAX_SAMPLES_AHEAD)
         self._fetch_horizon = plan.batch_size + max(ahead, 0 if predownload else plan.batch_size)
+        fitting = self._budget.room // (4 * max(1, int(self._catalog.footprints.max(initial=0))))
+        most = min(_MOST_SHARDS_AHEAD, fitting) if self._budget.is_tight else _MOST_SHARDS_AHEAD
+        widest = 0 if predownload else min(by_bytes * most // shards_ahead, _MAX_SAMPLES_AHEAD)
+        self._widest_horizon = max(self._fetch_horizon, widest)
         self._keep_horizon = min(_SAMPLES_TO_SEE_A_SHARD * live, _MAX_SAMPLES_AHEAD)
         self.interval = max(1, self._fetch_horizon // _UPDATES_PER_HORIZON)
         """Samples between two updates."""
+        self._has_begun = False
 
     def update(self, offset: int, position: int) -> None:
-        """Called at `offset` in the current chunk, which is in the step at `position`."""
+        """Called at `offset` in the current chunk, which is in the step at `position`.
+
+        Returns once the threads are through with the shards of the batch there.
+        """
+        is_first, self._has_begun = not self._has_begun, True
         missing, tight = ~self._catalog.is_ready(), self._budget.is_tight
         if not tight and not missing.any():
             return
@@ -73,7 +89,18 @@ class Forecast:
             coming = coming[(np.cumsum(footprints) <= self._budget.room) & (footprints > 0)]
             self._prefetcher.want(coming.tolist())
             fetch = fetch[np.isin(fetch, coming)]
-        self._prefetcher.fetch(fetch[missing[fetch]].tolist())
+        fetch = fetch[missing[fetch]]
+        needed = fetch[uses[fetch] < self._plan.batch_size].tolist()
+        if is_first and needed:  # Nothing else takes bandwidth from the first batch.
+            self._wait_for(needed, needed)
+            for shard in () if tight else needed:
+                self._downloader.prepare(shard)  # Another process may be at it.
+            self._prefetcher.fetch(fetch[len(needed) :].tolist())
+        elif needed:
+            self._wait_for(needed, fetch.tolist())
+            self._fetch_horizon = min(2 * self._fetch_horizon, self._widest_horizon)
+        else:
+            self._prefetcher.fetch(fetch.tolist())
 
     def next_uses(self) -> Ints:
         """Ranks all shards: those in sight, then the rest of this epoch's, then the next one's."""
@@ -83,6 +110,12 @@ class Forecast:
 
     def close(self) -> None:
         self._prefetcher.close()
+
+    def _wait_for(self, needed: list[int], fetch: list[int]) -> None:
+        started = time.perf_counter()
+        self._prefetcher.fetch(fetch)
+        self._prefetcher.wait(needed)
+        self._downloader.meter.add(shard_wait_seconds=time.perf_counter() - started)
 
     @cached_property
     def _lanes(self) -> Ints:

@@ -35,6 +35,8 @@ _SIGNING = re.compile(r"token|key|sig|auth|secret|pass|expires|policy|^x-|^s\w{1
 class HttpStore(Store):
     """Sends only GET: signed URLs and some servers refuse HEAD."""
 
+    splits_files = True
+
     def __init__(self, url: str, timeout: float, options: Mapping[str, Any]) -> None:
         check_names("storage_options", options, ("headers", "ca_file"))
         _, login, place, self._query = split_url(url)
@@ -78,6 +80,7 @@ class HttpStore(Store):
             if (size := _size(reply)) is not None:
                 yield self._download(name, reply, size, start, length)
                 return
+        self.splits_files = False
         # Without a size, a cut body would pass for a whole one.
         whole = self.stat(name)
         if start >= whole.size:
@@ -104,6 +107,8 @@ class HttpStore(Store):
         end = size if length is None else min(size, start + length)
         span = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
         position = int(span[1]) if span and reply.status == _PARTIAL else 0
+        if length is not None and (span is None or position != start):
+            self.splits_files = False
         if reply.status != _OK and (span is None or position > start):
             raise StoreError(f"{self.url_of(name)}: the server sent another range than asked for.")
 

@@ -34,6 +34,8 @@ class S3Store(Store):
     An upload is one request, which S3 limits to 5 GiB.
     """
 
+    splits_files = True
+
     def __init__(
         self,
         bucket: str,
@@ -91,8 +93,12 @@ class S3Store(Store):
 
         with closing(reply["Body"]) as body:
             if "ContentRange" in reply:
+                if not re.match(rf"bytes[ =]{start}-", reply["ContentRange"]):
+                    self.splits_files = False
+                    raise StoreError(f"{self.url_of(name)}: {self._server} sent another range.")
                 size = int(reply["ContentRange"].rpartition("/")[2])
             elif start or length is not None:
+                self.splits_files = False
                 raise StoreError(f"{self.url_of(name)}: {self._server} ignores byte ranges.")
             else:
                 size = reply["ContentLength"] if "ContentLength" in reply else self.stat(name).size

@@ -55,6 +55,9 @@ class Store(ABC):
     identity: str
     """`url` with whatever else tells two stores apart, such as the endpoint. Holds no secret."""
 
+    splits_files = False
+    """Whether several ranges at once bring a file sooner. Turns false if a range is ignored."""
+
     def url_of(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}"
 

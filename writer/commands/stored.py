@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from streaming.cache.checks import damaged_shard
 from streaming.cache.source import Source
-from streaming.cache.transfer import damaged_shard
 from streaming.format.compression import get_codec
 from streaming.format.errors import FormatError
 from streaming.format.index import FileInfo
