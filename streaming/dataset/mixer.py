@@ -45,12 +45,13 @@ class Mixer:
     def timeline(self, start: Start) -> Timeline:
         mix = self._mix_before(start)
         key = replace(start, position=0, loaded=False, mix=mix)
-        if key not in self._timelines:
+        if (timeline := self._timelines.get(key)) is None:  # Other threads replace the dict.
             anchor, layout = mix.anchor if mix else self.anchor(0, 0), self.layout(start)
             anchor = anchor.at_epoch(start.epoch, self.recipe, self.sizes, layout.turn)
             kept = list(self._timelines.items())[-_REMEMBERED:]
-            self._timelines = dict([*kept, (key, Timeline(anchor, self.recipe, layout))])
-        return self._timelines[key]
+            timeline = Timeline(anchor, self.recipe, layout)
+            self._timelines = dict([*kept, (key, timeline)])
+        return timeline
 
     def eras(self, start: Start) -> tuple[tuple[Era, ...], ...]:
         if mix := self._mix_before(start):

@@ -87,8 +87,9 @@ class Endless:
         for lap in self._laps:
             if lap.start <= place < lap.start + lap.pool.size:
                 return lap
-        self._laps = [self._new_lap(place), *self._laps][:_LAPS_KEPT]
-        return self._laps[0]
+        lap = self._new_lap(place)  # Not read back from the list, which other threads replace.
+        self._laps = [lap, *self._laps][:_LAPS_KEPT]
+        return lap
 
     def _new_lap(self, place: int) -> _Lap:
         era = next(era for era in reversed(self._eras) if era.start <= place)
@@ -97,7 +98,7 @@ class Endless:
         counts, skipped, key = self._counts[: era.shards], None, None
         if era.fixed:
             counts, skipped = self._fixed_counts(era), np.zeros(era.shards, np.int64)
-            key = derive_key(settings.seed, "fixed")
+            key = derive_key(settings.seed, "fixed") if settings.shuffle else None
         elif era.laps > 1:
             lap = self._lap_number(era, offset)
             skipped = self._taken(era, lap)

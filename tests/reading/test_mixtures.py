@@ -223,3 +223,10 @@ def test_describe(job):
 def test_weights_that_cannot_work_are_refused(job, weights, options, message):
     with pytest.raises(ValueError, match=message):
         job(weights, **options)
+
+
+@pytest.mark.parametrize("method", ["balanced", "fixed"])
+def test_an_unshuffled_choice_comes_in_stored_order(folders, method):
+    dataset = StreamingDataset(local=folders["a"], epoch_size=100, sampling_method=method)
+    ids = [sample["id"] for sample in dataset]
+    assert ids == sorted(set(ids)) and len(ids) == 100
