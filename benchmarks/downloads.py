@@ -5,6 +5,7 @@ import numpy as np
 from streaming.order.dealing import Dealer, Topology
 from streaming.order.pool import PoolPass
 from streaming.order.settings import OrderSettings
+from streaming_writer.commands.traffic import Traffic
 
 SHARDS, SAMPLES_PER_SHARD, GLOBAL_BATCH = 8192, 768, 1536
 NODES = (1, 2, 3, 8, 48, 64, 96, 256, 512)
@@ -15,12 +16,8 @@ def downloads_per_shard(lanes: int, nodes: int, resume_at: float = 0) -> float:
     counts = np.full(SHARDS, SAMPLES_PER_SHARD)
     order = PoolPass(np.arange(SHARDS), counts, OrderSettings(True, 1, lanes), 0, window=8)
     start = int(resume_at * order.size) // GLOBAL_BATCH * GLOBAL_BATCH
-    fetched = np.zeros((nodes, SHARDS), bool)
-    for node in range(nodes):
-        topology = Topology(nodes, nodes, node)
-        dealer = Dealer(order.size, start, lanes, topology, GLOBAL_BATCH // nodes, False)
-        fetched[node, order.resolve(dealer.deal(np.arange(dealer.steps))[0])[0]] = True
-    return float(fetched.sum() / fetched.any(axis=0).sum())
+    dealer = Dealer(order.size, start, lanes, Topology(nodes, nodes), GLOBAL_BATCH // nodes, False)
+    return float(Traffic(order, dealer).fetches().mean())
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Turn corpora into MDS datasets: the `mds` command and the functions behind it."""
 
-from .commands import export, head, info, merge, reindex, show, verify
+from .commands import bench, export, head, info, merge, plan, reindex, show, verify
 from .conversion import Summary, convert
 from .records import ConvertError, RecordError
 
@@ -8,11 +8,13 @@ __all__ = [
     "ConvertError",
     "RecordError",
     "Summary",
+    "bench",
     "convert",
     "export",
     "head",
     "info",
     "merge",
+    "plan",
     "reindex",
     "show",
     "verify",

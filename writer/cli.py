@@ -33,7 +33,7 @@ def _mds(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Make MDS datasets, look into them and mend them."""
+    """Make MDS datasets, look into them, mend them and measure them."""
 
 
 app.command("convert")(convert_command)

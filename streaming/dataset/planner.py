@@ -101,12 +101,7 @@ class Planner:
         if not self._budget.is_tight or not plan.size:
             return
         settings, lanes = plan.start.settings, max(map(len, plan.dealer().lanes_by_node()))
-        live = needed = least = 0
-        for shards, window in self._windows(plan.start):
-            sizes = self.catalog.footprints[shards[self.counts[shards] > 0]]
-            count = min(len(sizes), lanes * min(window, -(-len(sizes) // settings.lanes)))
-            live, needed = live + count, needed + int(count * sizes.mean())
-            least += int(min(len(sizes), lanes) * sizes.mean())
+        live, needed, least = self.live_shards(plan.start, lanes)
         if needed <= self._budget.room:
             return
         if least > self._budget.room:
@@ -122,6 +117,16 @@ class Planner:
             f"not fit cache_limit={self._budget.limit}. Raise cache_limit to at least "
             f"{needed + self._budget.overhead}, or start a new run with {cure}."
         )
+
+    def live_shards(self, start: Start, lanes: int) -> tuple[int, int, int]:
+        """For a node that reads that many lanes: the count, its bytes, and those of one a lane."""
+        live = needed = least = 0
+        for shards, window in self._windows(start):
+            sizes = self.catalog.footprints[shards[self.counts[shards] > 0]]
+            count = min(len(sizes), lanes * min(window, -(-len(sizes) // start.settings.lanes)))
+            live, needed = live + count, needed + int(count * sizes.mean())
+            least += int(min(len(sizes), lanes) * sizes.mean())
+        return live, needed, least
 
     def warn_of_repeated_fetches(self, plan: Pass) -> None:
         fetching = any(not mirror.source.in_place for mirror in self.catalog.mirrors)

@@ -83,6 +83,12 @@ class Dealer:
         padding[-1] = padded
         return np.concatenate([positions, last]), padding
 
+    def whole_step(self, step: int) -> list[Ints]:
+        """Every rank's batch in that step, without padding."""
+        first = self._start + step * self.step_size
+        count = self.step_size if step < self._full_steps else self._rest
+        return np.array_split(first + self._sorted(first, count), self._topology.ranks)
+
     def lanes_by_node(self) -> list[Ints]:
         """The lanes that each node reads, judged by steps spread over the ways a step can fall."""
         if self._nodes == 1:

@@ -65,11 +65,16 @@ class PoolPass:
 
     def next_uses(self, lanes: Ints, position: int) -> tuple[Ints, Ints]:
         """The shards that those lanes need from `position` on, and about when. Some twice."""
+        lane, shard, enter, leave = self.lifetimes()
+        ahead = (leave > position) & np.isin(lane, lanes)
+        return shard[ahead], np.maximum(enter[ahead], position)
+
+    def lifetimes(self) -> tuple[Ints, Ints, Ints, Ints]:
+        """Each segment's lane, which rises, its shard, and about where it enters and leaves."""
         if self._rounds is None:
             enter, leave = self._segment_starts[:-1], self._segment_starts[1:]
         else:
             enter, leave = self._rounds.lifetimes()
         lane_start = self._lane_starts[self._segments.lane]
         enter, leave = (enter - lane_start) * self._lanes, (leave - lane_start) * self._lanes
-        ahead = (leave > position) & np.isin(self._segments.lane, lanes)
-        return self._shards[self._segments.shard[ahead]], np.maximum(enter[ahead], position)
+        return self._segments.lane, self._shards[self._segments.shard], enter, leave

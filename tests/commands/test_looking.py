@@ -154,7 +154,7 @@ def test_token_ids_are_decoded(mds):
     assert "the id 3" in mds("show", "d", 1, "--tokenizer", "t.json").error
 
 
-def test_no_command_imports_torch(tmp_path):
+def test_only_bench_and_plan_import_torch(tmp_path):
     write(tmp_path / "d/0", 30, compression="zstd")
     code = """if True:
         import sys, streaming_writer as w, streaming.base.util

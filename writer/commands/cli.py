@@ -1,7 +1,6 @@
 """The commands that look at a dataset or mend it, and what they print."""
 
 import json
-import sys
 from typing import Annotated, Any
 
 import typer
@@ -9,21 +8,22 @@ from typer import Argument, Option
 
 from streaming.format.sizes import format_bytes
 
+from .bench_command import bench_command
 from .exporting import export
 from .looking import View, first_ids
 from .overview import info, merge
+from .plan_command import plan_command
 from .presenting import printable, summary
 from .reindexing import reindex
 from .stored import Stored
+from .terminal import Data, Json, Unsafe, counted, note, note_undecoded, table
 from .values import to_json
 from .verifying import verify
 
-Data = Annotated[str, Argument(help="A dataset's folder or URL.")]
 Lines = Annotated[bool, Option("--json", help="Print one JSON object a line, with whole values.")]
 Tokenizer = Annotated[str | None, Option(metavar="NAME_OR_PATH", help="Decode token ids.")]
 Save = Annotated[str | None, Option(metavar="DIR", help="Write images and bytes as files.")]
 Html = Annotated[str | None, Option(metavar="FILE", help="Write a page with thumbnails.")]
-Unsafe = Annotated[bool, Option("--allow-unsafe-types", help="Load pickles, which can run code.")]
 Workers = Annotated[int | None, Option(help="Shards to read at once.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the index that is there.")]
 
@@ -38,11 +38,11 @@ def register(app: typer.Typer) -> None:
     app.command("merge")(_merge)
     app.command("reindex")(_reindex)
     app.command("export")(_export)
+    app.command("bench")(bench_command)
+    app.command("plan")(plan_command)
 
 
-def _info(
-    data: Data, as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False
-) -> None:
+def _info(data: Data, as_json: Json = False) -> None:
     """Print samples, shards, sizes and columns, from the index alone.
 
     \b
@@ -54,7 +54,7 @@ def _info(
     if as_json:
         print(json.dumps(facts))
         return
-    _table(
+    table(
         {
             "samples": f"{facts['samples']:,}",
             "shards": f"{facts['shards']:,}",
@@ -66,7 +66,7 @@ def _info(
     )
     print("columns")
     partial = dict.fromkeys(facts["partial_columns"], " (not in every shard)")
-    _table({name: kind + partial.get(name, "") for name, kind in facts["columns"].items()}, "  ")
+    table({name: kind + partial.get(name, "") for name, kind in facts["columns"].items()}, "  ")
 
 
 def _head(
@@ -129,12 +129,12 @@ def _verify(
     result = verify(data, deep=deep, allow_unsafe_types=unsafe, workers=workers)
     for name, cause in result.bad.items():
         print(printable(f"{name}: {cause}"))
-    _note_undecoded(result.undecoded)
+    note_undecoded(result.undecoded)
     if result.unhashed:
-        _note(f"{_counted(result.unhashed, 'shard')} without a hash: changed bytes can go unseen.")
+        note(f"{counted(result.unhashed, 'shard')} without a hash: changed bytes can go unseen.")
     if result.bad:
         raise ValueError(f"Bad shards: {len(result.bad):,} of {result.shards:,}. Restore them.")
-    print(f"OK: {_counted(result.samples, 'sample')} in {_counted(result.shards, 'shard')}")
+    print(f"OK: {counted(result.samples, 'sample')} in {counted(result.shards, 'shard')}")
 
 
 def _merge(
@@ -189,9 +189,9 @@ def _export(
       mds export s3://bucket/train s3://bucket/train-parquet --format parquet
     """
     result = export(data, out, format=format, allow_unsafe_types=unsafe)
-    _note_undecoded(result.undecoded)
-    where = result.files[0] if len(result.files) == 1 else _counted(len(result.files), "file")
-    print(printable(f"Wrote {_counted(result.samples, 'sample')} to {where}"))
+    note_undecoded(result.undecoded)
+    where = result.files[0] if len(result.files) == 1 else counted(len(result.files), "file")
+    print(printable(f"Wrote {counted(result.samples, 'sample')} to {where}"))
 
 
 def _present(view: View, as_json: bool, save: str | None, html: str | None) -> None:
@@ -201,35 +201,11 @@ def _present(view: View, as_json: bool, save: str | None, html: str | None) -> N
             print(to_json(sample, ascii_only=True, other=repr))
         else:
             print(f"sample {number}")
-            _table({name: summary(value, 500) for name, value in sample.items()}, "  ")
-    _note_undecoded(view.undecoded)
+            table({name: summary(value, 500) for name, value in sample.items()}, "  ")
+    note_undecoded(view.undecoded)
     if save is not None:
-        _note(f"Saved {_counted(saved, 'file')} in {save}")
-
-
-def _table(rows: dict[str, str], indent: str = "") -> None:
-    width = min(40, max((len(printable(name)) for name in rows), default=0))
-    for name, text in rows.items():
-        print(f"{indent}{printable(name):{width}}  {printable(text)}")
+        note(f"Saved {counted(saved, 'file')} in {save}")
 
 
 def _indexed(facts: dict[str, Any]) -> None:
-    print(f"Indexed {_counted(facts['samples'], 'sample')} in {_counted(facts['shards'], 'shard')}")
-
-
-def _note_undecoded(columns: dict[str, str]) -> None:
-    for name, encoding in columns.items():
-        cause = (
-            "pickles can run any code. If you trust the data, pass --allow-unsafe-types"
-            if encoding == "pkl"
-            else f"the encoding {encoding!r} is not known"
-        )
-        _note(f"Column {name!r} was left as bytes: {cause}.")
-
-
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    print(f"Indexed {counted(facts['samples'], 'sample')} in {counted(facts['shards'], 'shard')}")

@@ -1,0 +1,190 @@
+"""`mds bench`: what it measures, what it concludes, and what it leaves behind."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from streaming.format.encodings import Bytes, _encodings
+from streaming_writer import bench
+from tests.commands.helpers import write_samples
+from tests.datasets import write, write_shards
+
+
+@pytest.fixture(autouse=True)
+def _short_warm_runs_and_no_litter(_private_temp_folder, monkeypatch):
+    monkeypatch.setattr("streaming_writer.commands.benching._WARM_SECONDS", 0.3)
+    yield
+    assert [name for name in os.listdir(tempfile.gettempdir()) if "mds" in name] == []
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Gives the URL of 40 shards, each of which comes after a pause, and an event for the first."""
+    asked, ended, pauses = threading.Event(), threading.Event(), []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if "shard" in self.path:
+                asked.set()
+                if ended.wait(pauses[0]):
+                    return
+            super().do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    def start(pause):
+        pauses.append(pause)
+        return f"http://127.0.0.1:{server.server_port}", asked
+
+    folder = write_shards(tmp_path / "served", [50] * 40)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield start
+        ended.set()
+        server.shutdown()
+
+
+def register(monkeypatch, decode):
+    monkeypatch.setitem(_encodings, "own", type("Own", (Bytes,), {"decode": decode}))
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_each_count_of_workers_is_measured_cold_and_warm(mds, root, compression):
+    write(root, 2000, size_limit=8192, compression=compression)
+    result = mds("bench", root, "--workers", "2,0", "--batch-size", 8, "--json")
+    facts = json.loads(result.output)
+    assert [run["num_workers"] for run in facts["runs"]] == [0, 2]
+    assert facts["stacked"] and not result.notes
+    for run in facts["runs"]:
+        cold, warm = run["cold"], run["warm"]
+        assert cold["stats"]["samples"] == 2000
+        assert cold["samples_per_second"] == 2000 / cold["seconds"]
+        assert bool(cold["stats"]["downloads"]) == (root.startswith("s3") or bool(compression))
+        assert warm["stats"]["samples"] and not warm["stats"]["downloads"]
+    if not root.startswith("s3"):
+        assert all(name.startswith(("index", "shard")) for name in os.listdir(root))
+
+
+def test_a_slow_link_is_named(serve):
+    facts = bench(serve(0.3)[0], workers=[0], batch_size=16)
+    assert facts["bottleneck"]["cold"] == "download"
+
+
+def test_slow_decoding_is_named_and_gets_workers(mds, tmp_path, monkeypatch):
+    register(monkeypatch, lambda _, data: time.sleep(0.005) or data)
+    write_samples(tmp_path / "data", {"x": "own"}, [{"x": b"x"}] * 400)
+    output = mds("bench", "data", "--workers", "0,4", "--batch-size", 4).output
+    assert "warm bottleneck  decoding" in output and "num_workers=4 at batch_size=4" in output
+
+
+def test_only_the_shards_that_fit_the_disk_are_fetched(s3, s3_gets):
+    bench(write(s3, 5000, size_limit=4096), workers=[0, 1], disk=3 * 4096)
+    assert {key: n for key, n in s3_gets().items() if "shard" in key} == {
+        f"shard.{shard:05}.mds": 2 for shard in range(3)
+    }
+
+
+def test_a_hung_download_ends_at_the_deadline(serve):
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(TimeoutError, match="Raise --seconds"):
+        bench(serve(1000)[0], workers=[2], seconds=2)
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_run_leaves_no_process_and_no_file(serve, stop):
+    url, asked = serve(1000)
+    command = [sys.executable, "-m", "streaming_writer", "bench", url, "--workers", "2"]
+    default = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=default) as process:
+        assert asked.wait(120)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(stop)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode and len(children) > 1
+    _, alive = psutil.wait_procs(children, timeout=2)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "value"),
+    [
+        ("png", lambda n: Image.new("RGB", (4 + n % 3, 4))),
+        ("list[jpeg]", lambda n: [Image.new("RGB", (8, 8))] * (n % 3)),
+        ("ndarray:int32", lambda n: np.ones(3 + (n == 190), np.int32)),
+        ("json", lambda n: {f"key {n % 2}": None}),
+    ],
+)
+def test_samples_that_do_not_stack(mds, tmp_path, encoding, value):
+    write_samples(tmp_path / "data", {"x": encoding}, ({"x": value(n)} for n in range(200)))
+    result = mds("bench", "data", "--workers", "0,1", "--json")
+    assert [run["cold"]["stats"]["samples"] for run in json.loads(result.output)["runs"]] == [
+        200
+    ] * 2
+    assert "cannot stack" in result.notes
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_pickles_are_loaded_only_on_request(mds, tmp_path):
+    mark = tmp_path / "loaded"
+    write_samples(tmp_path / "both", {"x": "pkl", "n": "int"}, [{"x": Touch(mark), "n": 1}])
+    write_samples(tmp_path / "only", {"x": "pkl"}, [{"x": Touch(mark)}])
+    result = mds("bench", "both", "--workers", 0)
+    assert not result.error and "'x' was left out" in result.notes
+    assert "--allow-unsafe-types" in mds("bench", "only").error
+    assert not mark.exists()
+    assert not mds("bench", "only", "--workers", 0, "--allow-unsafe-types").error
+    assert mark.exists()
+
+
+def test_one_sample_is_enough(tmp_path):
+    facts = bench(write_shards(tmp_path, [0, 1]), workers=[0, 2])
+    assert facts["bottleneck"]["warm"] == "start-up" and len(facts["runs"]) == 2
+
+
+def test_a_process_that_dies_is_reported(mds, tmp_path, monkeypatch):
+    register(monkeypatch, lambda _, data: data)
+    write_samples(tmp_path / "data", {"x": "own"}, [{"x": b"x"}])
+    register(monkeypatch, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    assert "ended with status -9" in mds("bench", "data", "--workers", 0).error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("data --workers some", "--workers takes"),
+        ("data --seconds 0", "seconds must be"),
+        ("data --batch-size 0", "batch_size must be"),
+        ("data --disk 10", "Raise --disk"),
+        ("data --workers 0", "shard.00001.mds"),
+        ("data --workers 2", "shard.00001.mds"),
+        ("nowhere", "No dataset at"),
+        ("empty", "holds no samples"),
+    ],
+)
+def test_bad_input_gets_its_cause(mds, tmp_path, arguments, cause):
+    (write(tmp_path / "data", 100, compression="zstd") / "shard.00001.mds.zstd").unlink()
+    write_shards(tmp_path / "empty", [])
+    error = mds("bench", *arguments.split()).error
+    assert cause in error and "TRACEBACK" not in error.upper()
