@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: servers test test-stacks lint demo bench peers
+.PHONY: servers test test-stacks lint docs demo bench peers
 
 test: .venv/ready
 	$(BIN)/python -m pytest -n 2 --ignore tests/stacks $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
 
 # make demo S3=s3://bucket/prefix uses that location instead of an embedded server.
 demo: .venv-demo/ready

@@ -46,6 +46,10 @@ _USE_MDS = (
     "`mds export` turns a dataset into text."
 )
 CSVWriter = left_out("CSVWriter", _USE_MDS)
+"""Left out: building one raises NotImplementedError. Use MDSWriter."""
 JSONWriter = left_out("JSONWriter", _USE_MDS)
+"""Left out: building one raises NotImplementedError. Use MDSWriter."""
 TSVWriter = left_out("TSVWriter", _USE_MDS)
+"""Left out: building one raises NotImplementedError. Use MDSWriter."""
 XSVWriter = left_out("XSVWriter", _USE_MDS)
+"""Left out: building one raises NotImplementedError. Use MDSWriter."""

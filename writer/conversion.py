@@ -36,9 +36,12 @@ _log = logging.getLogger("streaming_writer")
 
 @dataclass(frozen=True)
 class Summary:
+    """What `convert` did."""
+
     samples: int
     """Written by this conversion, in all its runs."""
     columns: dict[str, str]
+    """The encoding of each column, given or inferred."""
     skipped: int
     """Bad records that on_error="skip" left out."""
     leftover_tokens: int = 0

@@ -7,5 +7,6 @@ package wins over its `_version.py`, so the check below still runs.
 from streaming._conflict import check_installed_alone
 
 __version__ = "0.1.0"
+"""The release of mds-streaming, not of the mosaicml-streaming that it stands in for."""
 
 check_installed_alone()

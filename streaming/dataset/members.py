@@ -10,27 +10,33 @@ from streaming.dataset.stored import StoredSamples
 class StreamMembers(StoredSamples):
     @property
     def num_streams(self) -> int:
+        """1 for a dataset that was given `remote` or `local`."""
         return len(self._samples.catalog.mirrors)
 
     @property
     def stream_per_shard(self) -> NDArray[np.int64]:
+        """The number of each shard's stream."""
         return np.array(self._samples.catalog.stream_of)
 
     @property
     def shards_per_stream(self) -> NDArray[np.int64]:
+        """The stored shards in each stream."""
         return np.array(self._samples.catalog.shards_per_stream)
 
     @property
     def shard_offset_per_stream(self) -> NDArray[np.int64]:
+        """The number of each stream's first shard."""
         counts = self.shards_per_stream
         return np.cumsum(counts) - counts
 
     @property
     def samples_per_stream(self) -> NDArray[np.int64]:
+        """The stored samples in each stream, before weights and views."""
         return np.array([mirror.index.samples.sum() for mirror in self._samples.catalog.mirrors])
 
     @property
     def sample_offset_per_stream(self) -> NDArray[np.int64]:
+        """The stored id of each stream's first sample."""
         counts = self.samples_per_stream
         return np.cumsum(counts) - counts
 

@@ -76,14 +76,17 @@ class StoredSamples:
 
     @property
     def size(self) -> int:
+        """Another name for `num_samples`."""
         return self.num_samples
 
     @property
     def shards(self) -> Sequence[Shard]:
+        """A reader for each stored shard of all streams, which fetches on demand."""
         return _Shards(self._samples)
 
     @property
     def num_shards(self) -> int:
+        """Stored shards in all streams, also in a view."""
         return len(self._samples.catalog)
 
     @property
@@ -93,10 +96,12 @@ class StoredSamples:
 
     @property
     def samples_per_shard(self) -> NDArray[np.int64]:
+        """The stored samples in each shard, also in a view."""
         return np.array(self._samples.catalog.samples)
 
     @property
     def sample_offset_per_shard(self) -> NDArray[np.int64]:
+        """The stored id of each shard's first sample."""
         return np.array(self._samples.catalog.first_samples)
 
     @property

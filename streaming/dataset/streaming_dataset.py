@@ -349,6 +349,7 @@ class StreamingDataset(Playing, Views, StreamMembers, IterableDataset[Any]):
 
     @Fixed
     def shuffle_seed(self) -> int:
+        """The argument, or the seed of a loaded checkpoint."""
         return self._settings.seed
 
     def _shuffled(self: D, seed: int | None = None) -> D:

@@ -29,11 +29,13 @@ class StreamingTrainer(_Trainer):  # type: ignore[misc]
         self.add_callback(StreamingPosition())
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Skips no batch of a StreamingDataLoader."""
         if _streams(dataloader):
             return dataloader  # It has loaded its position.
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def num_examples(self, dataloader: Any) -> Any:
+        """Samples in an epoch over all ranks, without padded or dropped ones."""
         if not _streams(dataloader):
             return super().num_examples(dataloader)
         dataset = dataloader.dataset
@@ -41,6 +43,7 @@ class StreamingTrainer(_Trainer):  # type: ignore[misc]
         return min(dataset.epoch_size, dealt)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's, with each sample counted once."""
         if not _streams(dataloader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         # Trainer bound this before any loader was prepared. The new one knows where padding is.

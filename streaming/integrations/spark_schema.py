@@ -23,6 +23,7 @@ SPARK_TO_MDS: dict[Any, str] = {
     types.StringType(): "str",
     types.BinaryType(): "bytes",
 }
+"""Spark types, and the encodings that they get by default."""
 
 
 def is_json_compatible(data_type: Any) -> bool:

@@ -85,44 +85,55 @@ class World:
 
     @property
     def num_ranks(self) -> int:
+        """On all nodes."""
         return self.num_nodes * self.ranks_per_node
 
     @property
     def workers_per_node(self) -> int:
+        """Of all its ranks."""
         return self.ranks_per_node * self.workers_per_rank
 
     @property
     def num_workers(self) -> int:
+        """On all nodes."""
         return self.num_ranks * self.workers_per_rank
 
     @property
     def node(self) -> int:
+        """This worker's node, from 0."""
         return self.rank // self.ranks_per_node
 
     @property
     def rank(self) -> int:
+        """This worker's rank, counted through all nodes."""
         return self.worker // self.workers_per_rank
 
     @property
     def rank_of_node(self) -> int:
+        """The local rank."""
         return self.rank % self.ranks_per_node
 
     @property
     def worker_of_node(self) -> int:
+        """This worker's number on its node."""
         return self.worker % self.workers_per_node
 
     @property
     def worker_of_rank(self) -> int:
+        """This worker's number in its rank's loader."""
         return self.worker % self.workers_per_rank
 
     @property
     def is_multinode(self) -> bool:
+        """Whether there are several nodes."""
         return self.num_nodes > 1
 
     @property
     def is_leader(self) -> bool:
+        """Whether this is the job's first worker. The library gives it no special part."""
         return self.worker == 0
 
     @property
     def is_local_leader(self) -> bool:
+        """Whether this is its node's first worker."""
         return self.worker_of_node == 0

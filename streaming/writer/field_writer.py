@@ -40,6 +40,7 @@ class StreamingDatasetWriter:
         )
 
     def write_sample(self, sample: Mapping[str, bytes]) -> None:
+        """Add a sample, which has bytes for each field."""
         self._writer.write(sample)
 
     def write_samples(
@@ -58,6 +59,7 @@ class StreamingDatasetWriter:
             self.write_sample(sample)
 
     def finish(self) -> None:
+        """Write the last shard and the index. A `with` block does this unless it raises."""
         self._writer.finish()
 
     def __enter__(self) -> "StreamingDatasetWriter":

@@ -22,8 +22,12 @@ _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet":
 
 @dataclass(frozen=True)
 class Exported:
+    """What `export` wrote."""
+
     samples: int
+    """In all files."""
     files: list[str]
+    """Their paths or URLs, in order."""
     undecoded: dict[str, str]
     """Columns that were written as their stored bytes, with their encodings."""
 

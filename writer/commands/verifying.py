@@ -16,7 +16,9 @@ class Verification:
     """True if the dataset is whole."""
 
     samples: int
+    """As the index lists them."""
     shards: int
+    """Bad ones included."""
     bad: dict[str, str]
     """The cause for each bad shard, by file name."""
     unhashed: int
