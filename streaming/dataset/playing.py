@@ -1,6 +1,7 @@
 """The inside of a StreamingDataset: picking each pass, and making its batches."""
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
@@ -12,6 +13,7 @@ from torch.utils.data import get_worker_info
 from streaming.dataset import checkpoint
 from streaming.dataset.batches import Run, read_batches
 from streaming.dataset.cursor import KEY, Cursor, is_called_by, steps_done
+from streaming.dataset.forking import free_cached_properties
 from streaming.dataset.numpy_batches import collate
 from streaming.dataset.passes import Passes, consuming_process
 from streaming.dataset.planner import Pass, Planner
@@ -28,6 +30,9 @@ from streaming.world import World
 
 _UNBATCHED_SAMPLES, _UNBATCHED_BYTES = 64, 1 << 20
 
+if sys.version_info < (3, 12):
+    os.register_at_fork(after_in_child=free_cached_properties)
+
 
 class Playing(StoredSamples):
     batch_size: int | None
@@ -37,6 +42,7 @@ class Playing(StoredSamples):
     replication: int | None
     _names: list[str]
     _given_world: World | None
+    _has_prepared_loader = False
 
     def __getstate__(self) -> dict[str, Any]:
         refuse_second_split(self)

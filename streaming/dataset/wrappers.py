@@ -40,3 +40,8 @@ def refuse_second_split(dataset: "Playing") -> None:
                 "The loaded checkpoint has already moved this dataset past the batches trained on, "
                 "and skip_first_batches would skip as many again. Leave that call out."
             )
+        if kind == "SkipDataLoader" and dataset._has_prepared_loader:
+            raise ValueError(
+                "skip_first_batches builds another loader, whose batches save_state would not "
+                "count. Call skip(batches) on the StreamingDataLoader, and iterate over that."
+            )

@@ -43,6 +43,7 @@ def prepared_by_caller(loader: "StreamingDataLoader") -> Prepared | None:
             f"The dataset is split over {ranks} ranks, but accelerate has {shares} data-parallel "
             f"processes. {cure}"
         )
+    loader._streaming._has_prepared_loader = True
     accelerator.gather_for_metrics = partial(_gather_without_padding, accelerator)
     place = accelerator.device_placement if place is None else place
     return Prepared(accelerator.device if place else None, accelerator.non_blocking)

@@ -1,6 +1,7 @@
 """StreamingDataLoader."""
 
 import time
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -53,14 +54,17 @@ class StreamingDataLoader(DataLoader[Any]):
             raise batch_size_mismatch(of_dataset, batch_size)
         if isinstance(dataset, StreamingDataset) and not kwargs.get("in_order", True):
             raise ValueError("in_order=False would make the order depend on timing. Leave it out.")
-        self.device = None if device is None else torch.device(device)
-        if self.device and self.device.type == "cuda" and len(args) <= _ARGUMENTS_BEFORE_PIN_MEMORY:
+        target = None if device is None else torch.device(device)
+        if target and target.type == "cuda" and len(args) <= _ARGUMENTS_BEFORE_PIN_MEMORY:
             kwargs.setdefault("pin_memory", True)
         super().__init__(dataset, batch_size, *args, **kwargs)
-        self._stats = Stats()
+        # Not `device`, `_stats` or `_steps`: subclasses use such names for their own ends.
+        self._copy_target = target
+        self._bypassed = False
+        self._loader_stats = Stats()
         self._tally: Tally | None = None
-        self._persistent: Workers | None = None
-        self._steps: weakref.ref[Steps] | None = None
+        self._kept_workers: Workers | None = None
+        self._latest_steps: weakref.ref[Steps] | None = None
         self._lightning = FitLoopFollower()
         self._prepared: Prepared | None = None
 
@@ -75,7 +79,7 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def __iter__(self) -> Any:
         if not isinstance(self.dataset, StreamingDataset) or not self.batch_size:
-            return on_device(super().__iter__(), self.device)
+            return on_device(super().__iter__(), self._copy_target)
         if (earlier := self._live_steps()) is not None and (
             self.persistent_workers or earlier._jump
         ):
@@ -87,16 +91,25 @@ class StreamingDataLoader(DataLoader[Any]):
             self._tally = tally
             return steps
         steps = self._play()
-        self._steps = weakref.ref(steps)
+        self._latest_steps = weakref.ref(steps)
         return PreparedSteps(self._prepared, self, steps) if self._prepared else steps
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_persistent": None, "_steps": None}
+        return self.__dict__ | {"_kept_workers": None, "_latest_steps": None}
 
     @property
     def num_samples_yielded(self) -> int:
         """Samples that this rank has been handed in the current pass."""
         return self._tally.samples if self._tally else 0
+
+    @num_samples_yielded.setter
+    def num_samples_yielded(self, samples: int) -> None:
+        if samples not in (0, self.num_samples_yielded):
+            warnings.warn(
+                "Assigning to `num_samples_yielded` has no effect: the loader counts its steps. "
+                "To move it, call skip or load_state_dict.",
+                stacklevel=3,
+            )
 
     def stats(self) -> dict[str, float]:
         """This rank's totals since the loader was made, summed over its workers.
@@ -106,7 +119,7 @@ class StreamingDataLoader(DataLoader[Any]):
         """
         if not isinstance(self.dataset, StreamingDataset) or not self.batch_size:
             raise ValueError("Only a loader of a StreamingDataset, with a batch_size, has stats.")
-        return self._stats.totals()
+        return self._loader_stats.totals()
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass's epoch."""
@@ -179,8 +192,13 @@ class StreamingDataLoader(DataLoader[Any]):
     def _drops(self) -> bool:
         return self.drop_last or self._streaming.drop_last
 
+    def _get_iterator(self) -> Any:
+        """Only DataLoader's own `__iter__` comes here, and it counts no steps."""
+        self._bypassed = True
+        return super()._get_iterator()
+
     def _live_steps(self) -> Steps | None:
-        return self._steps() if self._steps else None
+        return self._latest_steps() if self._latest_steps else None
 
     def _plan(self, start: Start) -> Pass:
         return self._streaming._plan(start, self.batch_size or 1, self._drops)
@@ -190,6 +208,11 @@ class StreamingDataLoader(DataLoader[Any]):
         passes, tally = self._streaming._passes, self._tally
         if not self.batch_size:
             raise ValueError("A loader with batch_size=None cannot count steps. Give it one.")
+        if self._bypassed:
+            raise ValueError(
+                "This pass went around StreamingDataLoader.__iter__, so its position is unknown. "
+                "In the subclass, iterate over super().__iter__()."
+            )
         if tally is not None and tally.commands_seen == passes.commands:
             return tally.plan.start, tally.position
         upcoming = self._plan(passes.peek()[1]).start
@@ -199,9 +222,10 @@ class StreamingDataLoader(DataLoader[Any]):
         dataset, started = self._streaming, time.perf_counter()
         plan = dataset._begin(self.batch_size, self._drops, by_loader=True)
         limit = dataset._samples.downloader.budget.limit
-        batches = on_device(self._stats.unpacked(self._deliveries(plan), limit), self.device)
-        self._stats.count_wait(time.perf_counter() - started)
-        self._tally = Tally(plan, dataset._passes, self._stats)
+        batches = self._loader_stats.unpacked(self._deliveries(plan), limit)
+        batches, self._bypassed = on_device(batches, self._copy_target), False
+        self._loader_stats.count_wait(time.perf_counter() - started)
+        self._tally = Tally(plan, dataset._passes, self._loader_stats)
         exact = not dataset._overrides("__iter__")
         may_peek = aside or not self._lightning.step_size  # limit_train_batches=1 is no peek.
         return Steps(batches, self._tally, dataset._passes, exact, may_peek)
@@ -209,8 +233,12 @@ class StreamingDataLoader(DataLoader[Any]):
     def _deliveries(self, plan: Pass) -> Iterator[Delivery]:
         dataset = self._streaming
         if self.persistent_workers:
-            self._persistent = self._persistent or Workers(self, dataset)
-            return self._persistent.play(plan)
+            # After a failure, workers may be dead, or still owe batches of the pass before.
+            kept, self._kept_workers = self._kept_workers, None
+            if kept is None or (self._tally and self._tally.failed):
+                kept = Workers(self, dataset)
+            deliveries, self._kept_workers = kept.play(plan), kept
+            return deliveries
         if self.num_workers or self.pin_memory:
             return Workers(self, dataset).play(plan)
         batches = collated_batches(dataset, plan, self.collate_fn)

@@ -14,7 +14,7 @@ def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[A
         return batches
     backend: Any = getattr(torch, device.type, None)
     if not hasattr(backend, "Stream"):
-        return (_applied(lambda value: value.to(device), batch) for batch in batches)
+        return (_applied(lambda value: _moved(value, device), batch) for batch in batches)
     return _one_ahead(batches, device, backend)
 
 
@@ -27,7 +27,7 @@ def _one_ahead(batches: Iterator[Any], device: torch.device, backend: Any) -> It
 
     def finish(value: Any) -> Any:
         if not torch.is_tensor(value):
-            return value.to(device)
+            return _moved(value, device)
         if not value.is_cpu:  # Or the next copy could reuse its memory while a step reads it.
             value.record_stream(backend.current_stream(device))
         return value
@@ -47,6 +47,11 @@ def _one_ahead(batches: Iterator[Any], device: torch.device, backend: Any) -> It
     yield from ready
 
 
+def _moved(value: Any, device: torch.device) -> Any:
+    moved = value.to(device)
+    return value if moved is None else moved  # Some objects move in place.
+
+
 def _applied(function: Callable[[Any], Any], value: Any) -> Any:
     """With `function` applied to all that it holds that has a `to`, as tensors do."""
     if isinstance(value, Mapping):
@@ -56,7 +61,7 @@ def _applied(function: Callable[[Any], Any], value: Any) -> Any:
         value = copy.copy(value)
         value.update(items)
         return value
-    if hasattr(value, "to"):
+    if callable(getattr(value, "to", None)):
         return function(value)
     if isinstance(value, list | tuple):
         members = [_applied(function, item) for item in value]

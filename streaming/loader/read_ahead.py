@@ -6,14 +6,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
 
 # A loop that comes back sooner than this would only wait for the thread.
 _STEP_SECONDS = 0.001
-_CLOSE_SECONDS = 1.0
+_CLOSE_SECONDS = _CHECK_SECONDS = 1.0
 
 
 class ReadAhead:
@@ -24,6 +24,7 @@ class ReadAhead:
         self._requests: SimpleQueue[Iterator[Any] | None] = SimpleQueue()
         self._results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         self._stop_thread: Callable[[], object] | None = None
+        self._thread: threading.Thread | None = None
         self._requested = False
         self._left_at = math.inf
 
@@ -36,7 +37,7 @@ class ReadAhead:
             batch, error = self._collect() if self._requested else (next(self._batches), None)
             if error:
                 raise error
-        except Exception:
+        except BaseException:
             if self._stop_thread:  # The traceback may keep this object for long.
                 self._stop_thread()
             self._stop_thread = error = None
@@ -53,9 +54,18 @@ class ReadAhead:
             self._collect()
 
     def _collect(self) -> tuple[Any, BaseException | None]:
-        result = self._results.get()
-        self._requested = False
-        return result
+        while True:
+            try:
+                result = self._results.get(timeout=_CHECK_SECONDS)
+            except Empty:
+                if not (self._thread and self._thread.is_alive()) and self._results.empty():
+                    raise RuntimeError(
+                        "The thread that reads ahead is gone, as after a fork. Call iter() on a "
+                        "loader in the process that takes its batches."
+                    ) from None
+            else:
+                self._requested = False
+                return result
 
     def _request(self) -> None:
         if self._stop_thread is None:
@@ -64,6 +74,7 @@ class ReadAhead:
             arguments = self._requests, self._results, gpu
             thread = threading.Thread(None, _serve, "mds-read-ahead", arguments, daemon=True)
             thread.start()
+            self._thread = thread
             self._stop_thread = weakref.finalize(self, _stop, thread, self._requests, os.getpid())
         self._requested = True
         self._requests.put(self._batches)

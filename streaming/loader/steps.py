@@ -18,7 +18,7 @@ class Tally:
     def __init__(self, plan: Pass, passes: Passes, stats: Stats) -> None:
         self.plan, self.dealer, self._stats = plan, plan.dealer(), stats
         self.steps = 0
-        self.ended = False
+        self.ended = self.failed = False
         self.commands_seen = passes.commands
 
     @property
@@ -67,6 +67,7 @@ class Steps:
             self._end()
             raise
         except BaseException as error:
+            tally.failed = True
             self.fail(error)
             raise
         tally.count_step(time.perf_counter() - started)

@@ -3,13 +3,16 @@
 The receiver copies a batch out of its buffer, so the user owns it for as long as they like.
 """
 
+import itertools
 import os
 import pickle
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 
@@ -18,13 +21,18 @@ from streaming.dataset.nameless_file import NamelessFile
 # A buffer is this flag, then the bytes of the tensors, then a pickle of everything else.
 _FULL, _FREE = b"\1", b"\0"
 
+# A batch can arrive after its file was closed, when the descriptor may be that of another file.
+_files: WeakValueDictionary[int, NamelessFile] = WeakValueDictionary()
+_keys = itertools.count()
+
 
 class Outbox:
     """Made by the receiving process, for one worker. With `pinned`, tensors arrive page-locked."""
 
     def __init__(self, pinned: bool) -> None:
         self._file, self._pinned = NamelessFile(), pinned
-        self._receivers_fd = self._file.fd
+        self._key = next(_keys)
+        _files[self._key] = self._file
         self._capacities: dict[int, int] = {}
         """By the buffer's offset in the file."""
 
@@ -44,7 +52,7 @@ class Outbox:
                 "A worker cannot hand over its batch. Free some memory, raise the limit on the "
                 f"size of files (ulimit -f), or set num_workers=0. Cause: {error}"
             ) from error
-        return _Parcel(self._receivers_fd, start, packer.tensors_end, self._pinned)
+        return _Parcel(self._key, start, packer.tensors_end, self._pinned)
 
     def _free_buffer(self, size: int) -> int:
         for start, capacity in self._capacities.items():
@@ -64,14 +72,16 @@ class _Parcel:
         return _receive, self._address
 
 
-def _receive(fd: int, start: int, pickle_offset: int, pinned: bool) -> Any:
+def _receive(key: int, start: int, pickle_offset: int, pinned: bool) -> Any:
     """Runs in torch's pinning thread if there is one, and for abandoned batches too."""
+    if (file := _files.get(key)) is None:
+        return None  # The loader is gone, and nobody will ask for this.
     try:
-        return _Unpacker(fd, start, pickle_offset, pinned).load()
+        return _Unpacker(file.fd, start, pickle_offset, pinned).load()
     except Exception:
         return ExceptionWrapper(where="while receiving a batch")  # type: ignore[no-untyped-call]
     finally:
-        os.pwrite(fd, _FREE, start)
+        os.pwrite(file.fd, _FREE, start)
 
 
 class _Packer(pickle.Pickler):
@@ -87,6 +97,8 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or not _is_plain(value):
+            if type(value) is np.ndarray and not value.flags.writeable:
+                return value.copy("K").__reduce_ex__(5)  # From torch's workers it is writable.
             return NotImplemented
         axes = None
         if not value.is_contiguous():  # Keeps a layout such as channels_last.

@@ -39,9 +39,10 @@ class Workers:
             prefetch_factor=(outer.prefetch_factor or 2) if outer.num_workers else None,
             persistent_workers=outer.persistent_workers,
         )
-        self._reads_ahead = (
-            not pinned if outer.num_workers else not runs_users_code(dataset, outer.collate_fn)
-        )
+        if outer.num_workers:  # In a thread, `timeout` would also count the training step.
+            self._reads_ahead = not pinned and not outer.timeout
+        else:
+            self._reads_ahead = not runs_users_code(dataset, outer.collate_fn)
         self._ahead: ReadAhead | None = None
 
     def play(self, plan: Pass) -> Iterator[Delivery]:

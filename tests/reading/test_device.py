@@ -109,3 +109,14 @@ def test_one_batch_is_ahead_and_an_error_waits_for_its_turn(device):
     assert [next(moved).item(), next(moved).item()] == [1, 2]
     with pytest.raises(OSError, match="gone"):
         next(moved)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_field_named_to_and_an_object_that_moves_in_place_survive(device):
+    class InPlace:
+        def to(self, device):
+            self.device = device
+
+    batch = [collections.namedtuple("Mail", "to")("you"), InPlace()]
+    (moved,) = on_device(iter([batch]), torch.device(device))
+    assert moved == batch and moved[1].device.type == device

@@ -101,3 +101,21 @@ def test_a_buffer_has_no_name_that_a_kill_could_leave_behind():
     outbox.send(GRID)
     stat = os.fstat(outbox._file.fd)
     assert stat.st_size > GRID.nbytes and stat.st_nlink == 0
+
+
+def test_a_read_only_array_arrives_writable():
+    outbox, array = Outbox(pinned=False), np.frombuffer(b"ab" * 50_000, np.uint8)
+    received = pickle.loads(sent(outbox, array))
+    assert received.flags.writeable and np.array_equal(received, array)
+
+
+def test_a_late_batch_does_not_touch_the_file_that_took_its_descriptor(tmp_path):
+    (path := tmp_path / "checkpoint").write_bytes(b"weights")
+    outbox = Outbox(pinned=False)
+    late, fd = sent(outbox, GRID), outbox._file.fd
+    with path.open("r+b") as file:
+        del outbox
+        os.dup2(file.fileno(), fd)
+        pickle.loads(late)
+        os.close(fd)
+    assert path.read_bytes() == b"weights"

@@ -134,6 +134,7 @@ def accelerate_on_two():
         with accelerator.accumulate():
             note("synced", accelerator.sync_gradients)
     list(islice(loader, 2))
+    note_error("uncounted", list, accelerator.skip_first_batches(loader, 2))
     accelerator.save_state("skipped")
     accelerator.wait_for_everyone()
     accelerator.load_state("skipped")

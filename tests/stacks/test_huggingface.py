@@ -77,6 +77,7 @@ def test_ignore_data_skip_starts_the_epoch_afresh(run):
         "unpadded": "Leave it out",
         "split": "Leave split_batches off",
         "skipped": "Leave that call out",
+        "uncounted": "Call skip(batches)",
         "unaware": "cpu=True",
     }.items(),
 )
