@@ -89,12 +89,12 @@ class Dealer:
         count = self.step_size if step < self._full_steps else self._rest
         return np.array_split(first + self._sorted(first, count), self._topology.ranks)
 
-    def lanes_by_node(self) -> list[Ints]:
+    def lanes_by_node(self, steps: int = _STEPS_SURVEYED) -> list[Ints]:
         """The lanes that each node reads, judged by steps spread over the ways a step can fall."""
         if self._nodes == 1:
             return [np.arange(self._lanes)]
         period = self._lanes // math.gcd(self._lanes, self.step_size)
-        surveyed = np.unique(np.arange(_STEPS_SURVEYED) * period // _STEPS_SURVEYED)
+        surveyed = np.unique(np.arange(steps) * period // steps)
         phases = self._start + surveyed * math.gcd(self._lanes, self.step_size)
         lanes = np.array(
             [(phase + self._sorted(phase, self.step_size)) % self._lanes for phase in phases]

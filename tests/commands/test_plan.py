@@ -163,8 +163,17 @@ def test_a_limit_that_is_accepted_but_below_the_window_gets_a_note(mds, tmp_path
 def test_downloads_equal_a_count_over_every_sample(
     counts, nodes, per_node, lanes_per_node, batch_size, shuffle
 ):
-    lanes, ranks = nodes * lanes_per_node, nodes * per_node
-    counts = np.array([*counts, -sum(counts) % ranks])
+    counts = np.array([*counts, -sum(counts) % (nodes * per_node)])
+    assert_downloads_are_exact(counts, nodes * lanes_per_node, nodes, per_node, batch_size, shuffle)
+
+
+@pytest.mark.parametrize(("lanes", "nodes"), [(5, 3), (64, 7), (256, 30)])
+def test_downloads_where_steps_fall_unevenly_on_the_lanes(lanes, nodes):
+    assert_downloads_are_exact(np.full(256, 4200), lanes, nodes, 2, 3, True)
+
+
+def assert_downloads_are_exact(counts, lanes, nodes, per_node, batch_size, shuffle):
+    ranks = nodes * per_node
     order = PoolPass(np.arange(len(counts)), counts, OrderSettings(shuffle, 1, lanes), 0, 3)
     fetched = np.zeros((nodes, len(counts)), bool)
     for rank in range(ranks):

@@ -37,7 +37,7 @@ class EpochModel:
         order = self._planner.order(self._pass.start)
         assert isinstance(order, PoolPass)
         self.order, self._traffic = order, Traffic(order, self.dealer)
-        self._lanes = max(map(len, self._traffic.lanes))
+        self._lanes = max(map(len, self.dealer.lanes_by_node()))  # As the dataset counts them.
         self._catalog = catalog = self._planner.catalog
         zipped = catalog.gather(lambda mirror: mirror.index.zip_bytes)
         self._stored: Ints = np.where(zipped, zipped, catalog.raw_bytes)

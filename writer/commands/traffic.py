@@ -10,6 +10,8 @@ from streaming.order.dealing import Dealer
 from streaming.order.permutation import Ints
 from streaming.order.pool import PoolPass
 
+_SAMPLES_SURVEYED, _FEWEST_STEPS, _MOST_STEPS = 2**23, 16, 4096
+
 
 class Needs(NamedTuple):
     """One node's shards, each once, and the steps at which they enter the window, which rise."""
@@ -29,7 +31,9 @@ class Traffic:
 
     def __init__(self, order: PoolPass, dealer: Dealer) -> None:
         self._order, self._dealer = order, dealer
-        self.lanes = dealer.lanes_by_node()
+        # Steps can fall on the lanes in many ways, and the loader's own survey misses rare ones.
+        surveyed = min(max(_SAMPLES_SURVEYED // dealer.step_size, _FEWEST_STEPS), _MOST_STEPS)
+        self._lanes = dealer.lanes_by_node(surveyed)
         start = dealer.position_after(0)
         self._full_steps = (order.size - start) // dealer.step_size
         lane, shard, enter, leave = order.lifetimes()
@@ -43,7 +47,7 @@ class Traffic:
     def in_step(self, step: int) -> list[Ints]:
         """For each node, exactly the shards that its batches in this step touch."""
         batches = self._dealer.whole_step(step)
-        ends = np.cumsum(list(map(len, batches))).reshape(len(self.lanes), -1)[:, -1]
+        ends = np.cumsum(list(map(len, batches))).reshape(len(self._lanes), -1)[:, -1]
         shards = self._order.resolve(np.concatenate(batches))[0]
         return [np.unique(part) for part in np.split(shards, ends[:-1])]
 
@@ -55,10 +59,10 @@ class Traffic:
         has_short_step = self._dealer.all_steps > self._full_steps
         last = self.in_step(self._full_steps) if has_short_step else None
         alike: dict[bytes, list[int]] = {}
-        for node, lanes in enumerate(self.lanes):
+        for node, lanes in enumerate(self._lanes):
             alike.setdefault(lanes.tobytes(), []).append(node)
         for nodes in alike.values():
-            needs = self._needs(self.lanes[nodes[0]])
+            needs = self._needs(self._lanes[nodes[0]])
             lacks = np.ones(self._shard_count, bool)
             lacks[needs.shards] = False
             yield needs, [last[n][lacks[last[n]]] if last else needs.shards[:0] for n in nodes]
