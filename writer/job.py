@@ -1,16 +1,23 @@
 """One work unit: its records to shards, and a receipt that says so."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from streaming.format import arrays
+from streaming.format.batch import Batch
+from streaming.format.batch_columns import Values
 from streaming.writer.parts import PartWriter
 
+from .arrays import cast
 from .batches import BatchEncoder, batched
 from .journal import Journal, Receipt
 from .reading import Section, good_records
 from .records import ConvertError, Record, RecordError
-from .tokenizing import Tokenizing
+from .tokenizing import Tokenizing, rows_of
 
 Notify = Callable[[int | str], None]
 """Hears of bytes done, and of each record that is skipped."""
@@ -39,38 +46,61 @@ class Job:
             receipt.skipped += 1
             notify(str(error))
 
-        def tokenized(tokenizing: Tokenizing, texts: Iterable[Record]) -> Iterator[Record]:
-            receipt.leftover_tokens = yield from tokenizing.apply(texts, reject, plan.batch_rows)
+        def tokenized(results: Generator[Record, None, int]) -> Iterator[Record]:
+            receipt.leftover_tokens = yield from results
 
         copied = dict(plan.columns)
         if self.tokenizing:
             copied.pop(self.text_column, None)
         records = good_records(source, self.keep, copied, reject)
-        if self.tokenizing:
-            records = tokenized(self.tokenizing, records)
         encoder = BatchEncoder(plan.columns, self.asked, self.widenable)
         names = self.journal.shard_names(unit)
         # A shard being stored is held twice, unless compressing has shrunk it.
         threads = 2 if self.writer_options["compression"] else 1
         out = _Writer(names=names, columns=plan.columns, max_workers=threads, **self.writer_options)
         with out:
-            for batch in batched(records, plan.batch_rows):
-                out.write_encoded(encoder.encode(batch, reject))
-                notify(sum(record.size for record in batch))
+            if self.tokenizing and self.tokenizing.pack:
+                for block in tokenized(self.tokenizing.packed(records, reject, plan.batch_rows)):
+                    if out.write_tokens(block.values["input_ids"]):
+                        encoder.seen.add("input_ids")
+                    else:
+                        out.write_encoded(encoder.encode(rows_of(block), reject))
+                    notify(block.size)
+            else:
+                if self.tokenizing:
+                    records = tokenized(self.tokenizing.apply(records, reject, plan.batch_rows))
+                for batch in batched(records, plan.batch_rows):
+                    out.write_encoded(encoder.encode(batch, reject))
+                    notify(sum(record.size for record in batch))
         receipt.shards, receipt.seen = out.shards, sorted(encoder.seen)
         self.journal.save_receipt(unit, receipt)
         return receipt
 
 
 class _Writer(PartWriter):
+    def write_tokens(self, rows: NDArray[Any]) -> bool:
+        """False, with nothing written, if the rows need a closer look one by one."""
+        stored = self._encoder.encodings["input_ids"]
+        if (
+            not isinstance(stored, arrays.NDArray)
+            or stored.dtype is None
+            or stored.dtype.kind == "f"
+        ):
+            return False
+        try:
+            self.write_batch({"input_ids": cast(rows, stored.dtype, False)})
+        except ValueError:
+            if self._failure:
+                raise
+            return False
+        return True
+
     def write_encoded(self, samples: list[bytes]) -> None:
-        if self._pipeline.error:
-            raise self._pipeline.error
-        for sample in samples:
-            length = len(sample)
-            if self._shard.size + length + 4 > self._limit:
-                if length > self._largest_sample:
-                    raise ConvertError("A sample is over 4 GiB, which no shard holds. Split it.")
-                if len(self._shard):
-                    self._cut()
-            self._shard.add([sample], length)
+        sizes = np.fromiter(map(len, samples), np.int64, len(samples))
+        if sizes.max(initial=0) > self._largest_sample:
+            raise ConvertError("A sample is over 4 GiB, which no shard holds. Split it.")
+        self._add(Batch(len(samples), [Values(samples, None, sizes)]))
+
+    def _cut(self) -> None:
+        if len(self._shard):  # MDSWriter leaves an empty one before an oversized first sample.
+            super()._cut()

@@ -13,7 +13,7 @@ from streaming._extras import require
 
 from .records import ConvertError, Record, RecordError, bad_record
 
-_BATCH_CHARACTERS = 2 << 20  # The library needs about 50 bytes a character while it works.
+_BATCH_CHARACTERS = 1 << 19  # More would outgrow the cache, and take new memory for each batch.
 
 
 def load_tokenizer(name_or_path: str) -> Any:
@@ -45,7 +45,7 @@ class Tokenizing:
         if eos_token is not None and pack is None:
             raise ConvertError("--eos-token goes between packed documents, so it needs --pack.")
         name = os.fspath(tokenizer)
-        self._tokenizer, self._column, self._pack = load_tokenizer(name), text_column, pack
+        self._tokenizer, self._column, self.pack = load_tokenizer(name), text_column, pack
         self._end = _end_token(self._tokenizer, name, eos_token) if pack else None
         self._dtype = _narrowed(np.fromiter(self._tokenizer.get_vocab().values(), np.int64)).dtype
         digest = hashlib.sha256(Path(_tokenizer_file(name)).read_bytes()).hexdigest()[:16]
@@ -55,23 +55,39 @@ class Tokenizing:
         self, records: Iterable[Record], reject: Callable[[RecordError], None], batch_size: int
     ) -> Generator[Record, None, int]:
         """Returns the number of tokens at the end that did not fill a row."""
-        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
-        pending, end = np.zeros(0, np.int64), np.array([self._end or 0])
+        if self.pack:
+            blocks = self.packed(records, reject, batch_size)
+            while True:
+                try:
+                    yield from rows_of(next(blocks))
+                except StopIteration as end:
+                    return int(end.value)
         for batch in self._batches(records, reject, batch_size):
-            texts = [record.values[self._column] for record in batch]
-            documents = map(_ids, encode(texts, add_special_tokens=not self._pack))
-            if not self._pack:
-                for record, ids in zip(batch, documents, strict=True):
-                    others = {k: v for k, v in record.values.items() if k != self._column}
-                    yield record._replace(values=others | {"input_ids": _narrowed(ids)})
-                continue
-            parts = [pending, *(part for ids in documents for part in (ids, end))]
+            for record, ids in zip(batch, self._documents(batch), strict=True):
+                others = {k: v for k, v in record.values.items() if k != self._column}
+                yield record._replace(values=others | {"input_ids": _narrowed(ids)})
+        return 0
+
+    def packed(
+        self, records: Iterable[Record], reject: Callable[[RecordError], None], batch_size: int
+    ) -> Generator[Record, None, int]:
+        """As `apply` with `pack`, but each record holds many rows, as one array."""
+        assert self.pack
+        pending, end = np.zeros(0, np.int64), np.array([self._end])
+        for batch in self._batches(records, reject, batch_size):
+            parts = [pending, *[end] * (2 * len(batch))]
+            parts[1::2] = self._documents(batch)
             tokens = np.concatenate(parts, dtype=self._dtype, casting="unsafe")
-            whole = len(tokens) - len(tokens) % self._pack
-            pending, first = tokens[whole:], batch[0]
-            for row in tokens[:whole].reshape(-1, self._pack):
-                yield first._replace(size=row.nbytes, values={"input_ids": row})
+            whole = len(tokens) - len(tokens) % self.pack
+            pending, rows = tokens[whole:], tokens[:whole].reshape(-1, self.pack)
+            if whole:
+                yield batch[0]._replace(size=rows.nbytes, values={"input_ids": rows})
         return len(pending)
+
+    def _documents(self, batch: list[Record]) -> Iterator[Any]:
+        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
+        texts = [record.values[self._column] for record in batch]
+        return map(_ids, encode(texts, add_special_tokens=not self.pack))
 
     def _batches(
         self, records: Iterable[Record], reject: Callable[[RecordError], None], size: int
@@ -79,7 +95,7 @@ class Tokenizing:
         batch, characters = [], 0
         for record in records:
             text = record.values.get(self._column)
-            if not isinstance(text, str) or (not self._pack and "input_ids" in record.values):
+            if not isinstance(text, str) or (not self.pack and "input_ids" in record.values):
                 reject(bad_record(record.file, record.line, self._problem(record.values)))
                 continue
             batch.append(record)
@@ -102,8 +118,14 @@ class Tokenizing:
         return f"column {self._column!r} is {found}, not text. Mend it, or pass --on-error skip."
 
 
+def rows_of(block: Record) -> list[Record]:
+    rows = block.values["input_ids"]
+    return [block._replace(size=row.nbytes, values={"input_ids": row}) for row in rows]
+
+
 def _ids(encoding: Any) -> Any:
-    if hasattr(encoding, "ids_dlpack"):
+    # Asked of the class, since an instance would answer by making the array.
+    if hasattr(type(encoding), "ids_dlpack"):
         return np.from_dlpack(encoding.ids_dlpack)
     return np.fromiter(encoding.ids, np.int64, len(encoding))
 

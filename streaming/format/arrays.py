@@ -73,20 +73,27 @@ class NDArray(Encoding):
         return encoding
 
     def encode(self, obj: Any) -> bytes:
-        if type(obj) is not np.ndarray or self.dtype is None or obj.dtype is not self.dtype:
+        if type(obj) is not np.ndarray or obj.dtype is not self.dtype:
             obj = self._native(obj)
+        elif self.shape is None and obj.flags.c_contiguous:
+            return b"".join((_shape_header(obj.shape), obj))  # type: ignore[arg-type]
+        payload: bytes = self._header(obj) + obj.tobytes()
+        return payload
+
+    def header(self, array: Array[Any]) -> bytes:
+        """What goes before the values. Raises ValueError for an array that `encode` refuses."""
+        return self._header(array if array.dtype is self.dtype else self._native(array))
+
+    def _header(self, array: Array[Any]) -> bytes:
         if self.shape is None:
-            header = _shape_header(obj.shape)
-            if self.dtype is None:
-                header = _CODE_OF[obj.dtype] + header
-            return b"".join((header, np.ascontiguousarray(obj).data))
-        if obj.shape != self.shape:
+            header = _shape_header(array.shape)
+            return _CODE_OF[array.dtype] + header if self.dtype is None else header
+        if array.shape != self.shape:
             raise ValueError(
-                f"expected shape {self.shape}, got {obj.shape}. "
+                f"expected shape {self.shape}, got {array.shape}. "
                 f"Pad or reshape the array, or use 'ndarray:{self.dtype}' for any shape"
             )
-        values: bytes = obj.tobytes()
-        return values
+        return b""
 
     def _native(self, obj: Any) -> Array[Any]:
         if not isinstance(obj, np.ndarray):

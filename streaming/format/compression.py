@@ -26,17 +26,24 @@ class Codec(ABC):
     suffix: str
     levels: range
     default_level: int
+    _minds_the_cuts = False
+    """Whether the output depends on where the input's pieces end, at some level."""
 
     def __init__(self, level: int | None = None) -> None:
         self.level = self.default_level if level is None else level
+
+    @property
+    def threads(self) -> int:
+        """How many cores compressing one file keeps busy."""
+        return 1
 
     def compress(self, data: bytes) -> bytes:
         return b"".join(self.compress_pieces([data], len(data)))
 
     def compress_pieces(self, pieces: Iterable[bytes], size: int) -> Iterator[bytes]:
-        """Compress pieces that add up to `size` bytes into one frame."""
+        """Compress pieces that add up to `size` bytes into one frame, the same however cut."""
         compressor = self._compressor(size)
-        for piece in pieces:
+        for piece in _even_pieces(pieces) if self._minds_the_cuts else pieces:
             yield compressor.compress(piece)
         yield compressor.flush()
 
@@ -80,6 +87,17 @@ class Codec(ABC):
         return FormatError(f"the {self.suffix} data is damaged: {cause}")
 
 
+def _even_pieces(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    gathered = bytearray()
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(rest) >= (room := _PIECE - len(gathered)):
+            yield b"".join((gathered, rest[:room]))
+            gathered, rest = bytearray(), rest[room:]
+        gathered += rest
+    yield bytes(gathered)
+
+
 class _Zstd(Codec):
     suffix, levels, default_level = "zstd", range(1, 23), 3
 
@@ -88,9 +106,28 @@ class _Zstd(Codec):
     _END_TEXT = b"end of the input"
     _END_FRAME = zstandard.compress(_END_TEXT)
 
+    @property
+    def threads(self) -> int:
+        # Then a lone or last shard is not left to one core. High levels need too much memory.
+        return 2 if self.level <= 15 else 1
+
     def _compressor(self, size: int) -> Any:
-        # mosaicml-streaming's decoder needs the content size.
-        return zstandard.ZstdCompressor(self.level, write_content_size=True).compressobj(size)
+        at_level = zstandard.ZstdCompressionParameters.from_level
+        window = 1 << at_level(self.level, source_size=size).window_log
+        parameters = at_level(
+            self.level,
+            source_size=size,
+            write_content_size=True,  # mosaicml-streaming's decoder needs it
+            threads=self.threads if self.threads > 1 else 0,
+            job_size=max(2 * _PIECE, window),  # The default, four windows, misses the cache.
+        )
+        # `compressobj` would wait for the GIL after every 128 KiB of output.
+        compressor = zstandard.ZstdCompressor(compression_params=parameters)
+        chunker: Any = compressor.chunker(size, chunk_size=4 * _PIECE)
+        return SimpleNamespace(
+            compress=lambda piece: b"".join(chunker.compress(piece)),
+            flush=lambda: b"".join(chunker.finish()),
+        )
 
     def _size_at_most(self, data: bytes) -> int:
         # `_pieces` needs it exactly, and a frame's header may not state it.
@@ -151,6 +188,7 @@ class _Members(Codec):
 
 class _Gzip(_Members):
     suffix, levels, default_level = "gz", range(10), 9
+    _minds_the_cuts = True
 
     def _compressor(self, size: int) -> Any:
         return zlib.compressobj(self.level, wbits=16 + zlib.MAX_WBITS)
@@ -171,6 +209,7 @@ class _Bzip2(_Members):
 
 class _Brotli(Codec):
     suffix, levels, default_level = "br", range(12), 11
+    _minds_the_cuts = True
 
     def _library(self) -> Any:
         return require("brotli", extra="brotli", purpose="The 'br' compression")

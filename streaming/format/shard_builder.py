@@ -1,52 +1,75 @@
-"""The layout of a shard file, built up sample by sample."""
+"""The layout of a shard file, built up from samples."""
 
 from array import array
 from collections import deque
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-_CHUNK_BYTES = 1 << 20
+from streaming.format.blocks import Blocks
+
 _LARGE_SAMPLE = 1 << 16
 
 
 class ShardBuilder:
-    """Gathers encoded samples. `size` is the length that the file has so far."""
+    """Gathers encoded samples. `size` is the length that the file has so far.
 
-    def __init__(self, config: bytes) -> None:
+    Small samples share large pieces: the thread that stores a shard waits for the GIL after each.
+    """
+
+    def __init__(self, config: bytes, blocks: Blocks) -> None:
         self.size = 8 + len(config)
         self._config = config
         self._lengths = array("I")
-        self._chunks: deque[bytes] = deque()
-        # Small pieces are joined now and then: each object costs memory, and later a system call.
-        self._loose: list[bytes] = []
-        self._join_at = _CHUNK_BYTES
+        self._pieces: deque[Any] = deque()
+        self._blocks = blocks
+        (self._block, self._view), self._sealed = blocks.take(0), 0
 
     def __len__(self) -> int:
         return len(self._lengths)
 
-    def add(self, pieces: list[bytes], length: int) -> None:
+    def add(self, pieces: tuple[bytes, ...], length: int) -> None:
+        """One sample."""
         self._lengths.append(length)
         self.size += length + 4
         if length >= _LARGE_SAMPLE:
-            self._join()
-            self._chunks += pieces
-        else:
-            self._loose += pieces
-            if self.size >= self._join_at or len(self._loose) > 8192:
-                self._join()
+            self._seal()
+            self._pieces += pieces
+            return
+        try:
+            self._block.write(b"".join(pieces))
+        except ValueError:  # It is full. Asking first would slow every sample.
+            self._make_room(length)
+            self._block.write(b"".join(pieces))
+
+    def reserve(self, lengths: NDArray[np.int64]) -> memoryview:
+        """The place of the next samples, end to end, for the caller to fill."""
+        total = int(lengths.sum())
+        self._lengths.frombytes(lengths.astype(np.uint32).tobytes())
+        self.size += total + 4 * len(lengths)
+        self._make_room(total)
+        start = self._block.tell()
+        self._block.seek(start + total)
+        return self._view[start : start + total]
 
     def take_file(self) -> deque[bytes]:
-        """The whole file in pieces. The builder is then spent."""
-        self._join()
+        """The whole file in bytes-like pieces. The builder is then spent."""
+        self._seal()
+        del self._block, self._view  # so that the block is free after its last piece
         start = 4 * len(self) + 8 + len(self._config)
         header = np.empty(len(self) + 2, "<u4")
         header[:2] = len(self), start
         header[2:] = start + np.cumsum(self._lengths, dtype=np.int64)
-        self._chunks.appendleft(header.tobytes() + self._config)
-        return self._chunks
+        self._pieces.appendleft(header.tobytes() + self._config)
+        return self._pieces
 
-    def _join(self) -> None:
-        if self._loose:
-            self._chunks.append(b"".join(self._loose))
-            self._loose.clear()
-        self._join_at = self.size + _CHUNK_BYTES
+    def _make_room(self, length: int) -> None:
+        if self._block.tell() + length > len(self._block):
+            self._seal()
+            (self._block, self._view), self._sealed = self._blocks.take(length), 0
+
+    def _seal(self) -> None:
+        if (end := self._block.tell()) > self._sealed:
+            self._pieces.append(self._view[self._sealed : end])
+            self._sealed = end

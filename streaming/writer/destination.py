@@ -3,14 +3,15 @@
 import os
 import re
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from streaming.storage import LocalStore, NotFoundError, Store, StoreError, open_store
 from streaming.storage.retry import with_retries
 from streaming.writer.index_file import Entry, IndexFile
+from streaming.writer.local_file import write_new_file
 
 Location = str | os.PathLike[str]
 Out = Location | Sequence[Location | None]
@@ -62,10 +63,15 @@ class Destination:
     def remove_written_files(self) -> None:
         self._delete(self._written)
 
-    def put_shard(self, name: str, pieces: Sequence[bytes], sleep: Callable[[float], None]) -> None:
+    def put_shard(self, name: str, pieces: deque[bytes], sleep: Callable[[float], None]) -> None:
+        """May use up the pieces, so that the next shard can have their memory."""
         for store in self._stores:
             if isinstance(store, LocalStore):
-                _write_new_file(store.root / name, pieces)
+                is_last = store is self._stores[-1]
+                try:
+                    write_new_file(store.root / name, pieces if is_last else pieces.copy())
+                except FileExistsError:
+                    raise _second_writer(str(store.root / name)) from None
             elif with_retries(partial(_exists, store, name), self._retries, sleep=sleep):
                 raise _second_writer(store.url_of(name))
             else:
@@ -150,20 +156,6 @@ def _exists(store: Store, name: str) -> bool:
 
 def _entries(folder: LocalStore) -> list[str]:
     return os.listdir(folder.root) if folder.root.exists() else []
-
-
-def _write_new_file(path: Path, pieces: Sequence[bytes]) -> None:
-    try:
-        with path.open("xb") as file:
-            file.writelines(pieces)
-            file.flush()
-            # Or after a power cut the index could name shards that never reached the disk.
-            os.fsync(file.fileno())
-    except FileExistsError:
-        raise _second_writer(str(path)) from None
-    except OSError as error:
-        path.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def _second_writer(url: str) -> FileExistsError:

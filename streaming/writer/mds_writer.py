@@ -7,16 +7,22 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 from streaming._left_out import refuse_hooks
+from streaming.format.batch import Batch
+from streaming.format.batch_columns import Spool
+from streaming.format.batch_encoder import checked_batch
+from streaming.format.blocks import Blocks
 from streaming.format.compression import get_codec
 from streaming.format.hashes import new_hash
-from streaming.format.sample_encoder import MAX_SHARD_BYTES, SampleEncoder, SampleError
+from streaming.format.sample_encoder import MAX_SHARD_BYTES, SampleEncoder
 from streaming.format.shard_builder import ShardBuilder
 from streaming.format.sizes import format_bytes, parse_bytes, parse_count
 from streaming.writer.appending import Appendix
 from streaming.writer.destination import Destination, Out
+from streaming.writer.given_columns import equal_columns, write_each
 from streaming.writer.index_file import Entry
 from streaming.writer.pipeline import Pipeline
 
@@ -35,6 +41,7 @@ class MDSWriter:
     """
 
     format = "mds"
+    """The name that the index gives to its shards' format."""
     _state = _FAILED  # until the constructor has ended
 
     def __init__(
@@ -90,7 +97,8 @@ class MDSWriter:
         self.compression, self.hashes = compression or None, list(algorithms)
         self.size_limit = limit or None
         self._config_json = _to_json(self._config)
-        self._shard = ShardBuilder(self._config_json)
+        self._blocks = Blocks(self._limit)
+        self._shard = ShardBuilder(self._config_json, self._blocks)
         self._largest_sample = MAX_SHARD_BYTES - self._shard.size - 4
 
         self._destination = self._open(
@@ -108,6 +116,7 @@ class MDSWriter:
         self._progress_bar = progress_bar
         self._metadata: Entry | None = None
         self._calls = 0
+        self._held: Spool | None = None
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._failure: BaseException | None = None
@@ -130,7 +139,10 @@ class MDSWriter:
                 raise self._closed()
             pieces, length = self._encoder.encode(sample, number)
             if length > self._largest_sample:
-                raise self._too_large(number, pieces)
+                raise self._encoder.too_large(number, map(len, pieces[1:]))
+            if self._held is not None:
+                self._held.append(b"".join(pieces))
+                return
             try:
                 self._state = _BUSY
                 if self._pipeline.error:
@@ -143,6 +155,25 @@ class MDSWriter:
             except BaseException as error:
                 self._abort(error)
                 raise
+
+    def write_batch(self, columns: Mapping[str, Any]) -> None:
+        """Add many samples, as `write` would one by one, but all of them or none.
+
+        Each column is a NumPy array, a torch tensor on the CPU, a list or another sequence, with
+        one row per sample. Raises SampleError for the first bad sample, TypeError for a column of
+        another kind, and ValueError for unequal lengths. After those the writer stays usable.
+        """
+        with self._lock:
+            if self._state != _OPEN:
+                raise self._closed()
+            overridden = getattr(self.write, "__func__", None) is not _OWN_WRITE
+            count, columns = equal_columns(columns, None if overridden else self._encoder.names)
+            if overridden:
+                self._write_through_override(columns)
+                return
+            first, self._calls = self._calls, self._calls + count
+            with checked_batch(self._encoder, columns, count, first, self._largest_sample) as batch:
+                self._add(batch)
 
     def finish(self) -> None:
         """Store what is left, then index.json. Calling it again does nothing.
@@ -163,6 +194,7 @@ class MDSWriter:
                 self._pipeline.stop()
                 self._destination.publish(self.shards, self._metadata)
                 self._state = _FINISHED
+                self._free_memory()
             except BaseException as error:
                 self._abort(error)
                 raise
@@ -200,11 +232,40 @@ class MDSWriter:
         columns = dict(zip(self._encoder.names, self._encoder.spellings, strict=True))
         return Appendix(out, columns, **options)
 
+    def _write_through_override(self, columns: Mapping[str, Any]) -> None:
+        """What the override passes on is held back until it has taken every sample."""
+        if self._held is not None:
+            raise RuntimeError("An override of `write` cannot call `write_batch`, which calls it.")
+        with closing(Spool()) as held:
+            try:
+                self._held = held
+                write_each(self.write, columns)
+            finally:
+                self._held = None
+            held.rewind()
+            self._add(Batch(len(held), [held]))
+
+    def _add(self, batch: Batch) -> None:
+        if self._state != _OPEN:
+            raise self._closed()
+        try:
+            self._state = _BUSY
+            for start, lengths in batch.runs(lambda: self._limit - self._shard.size):
+                if self._pipeline.error:
+                    raise self._pipeline.error
+                if self._shard.size + int(lengths[0]) + 4 > self._limit:
+                    self._cut()
+                batch.fill(self._shard.reserve(lengths), start, start + len(lengths))
+            self._state = _OPEN
+        except BaseException as error:
+            self._abort(error)
+            raise
+
     def _cut(self) -> None:
         self._prepare_to_store()
         self._collect(self._pipeline.make_room())
         self._pipeline.submit(self._shard)
-        self._shard = ShardBuilder(self._config_json)
+        self._shard = ShardBuilder(self._config_json, self._blocks)
 
     def _prepare_to_store(self) -> None:
         if self._pid != os.getpid():
@@ -226,11 +287,15 @@ class MDSWriter:
         with self._lock:
             if unfinished := self._state in (_OPEN, _BUSY):
                 self._state, self._failure = _FAILED, error
-                self._shard = ShardBuilder(self._config_json)
+                self._free_memory()
             if self._pid == os.getpid():
                 self._pipeline.stop()
                 if unfinished:
                     self._destination.abandon()
+
+    def _free_memory(self) -> None:
+        self._blocks = Blocks(1)
+        self._shard = ShardBuilder(self._config_json, self._blocks)
 
     def _closed(self) -> RuntimeError:
         if self._state == _FINISHED:
@@ -238,14 +303,8 @@ class MDSWriter:
         cause = "was interrupted" if self._failure is None else f"failed ({self._failure!r})"
         return RuntimeError(f"This MDSWriter {cause}, so its dataset is incomplete. Start again.")
 
-    def _too_large(self, number: int, pieces: list[bytes]) -> SampleError:
-        size, column = max(zip(map(len, pieces[1:]), self._encoder.names, strict=True))
-        return SampleError(
-            number,
-            column,
-            f"with its {format_bytes(size)}, the sample does not fit in a shard, which must stay "
-            "under 4 GiB. Split it into several samples",
-        )
+
+_OWN_WRITE = MDSWriter.write
 
 
 def _count_workers(max_workers: int | None, shard_bytes: int) -> int:

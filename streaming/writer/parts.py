@@ -1,5 +1,6 @@
 """One of many writers that fill one folder, for an index that somebody else publishes."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ class _Part(Destination):
     def shard_name(self, number: int) -> str:
         return self._names.format(number)
 
-    def put_shard(self, name: str, pieces: Sequence[bytes], sleep: Callable[[float], None]) -> None:
+    def put_shard(self, name: str, pieces: deque[bytes], sleep: Callable[[float], None]) -> None:
         for store in self._stores:
             if isinstance(store, LocalStore):
                 store.upload(name, pieces)

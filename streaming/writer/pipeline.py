@@ -1,5 +1,6 @@
 """Hashing, compressing and storing finished shards on a bounded number of threads."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,9 @@ class Pipeline:
         self._running: deque[Future[Entry]] = deque()
         self._submitted = 0
         self._stopped = threading.Event()
+        # More at once would only share the cores' caches, and all end late.
+        at_once = -(-(os.cpu_count() or 1) // (codec.threads if codec else 1))
+        self._compressing = threading.Semaphore(at_once)
 
     def make_room(self) -> Iterator[Entry]:
         """Yield the entries of stored shards in order, waiting until one more shard fits."""
@@ -64,7 +68,8 @@ class Pipeline:
                 name += f".{self._codec.suffix}"
                 # Popping frees each piece once it is compressed.
                 raw = self._until_stopped(map(deque.popleft, [pieces] * len(pieces)))
-                pieces = deque(self._codec.compress_pieces(raw, shard.size))
+                with self._compressing:
+                    pieces = deque(self._codec.compress_pieces(raw, shard.size))
                 entry["zip_data"] = self._record(name, pieces)
             self._pause(0)
             self._destination.put_shard(name, pieces, self._pause)
