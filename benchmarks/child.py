@@ -16,7 +16,7 @@ _START = """
 import sys
 sys.path.append(sys.argv[1])
 from benchmarks.runner import serve
-serve(sys.argv[2])
+serve(*sys.argv[2:])
 """
 
 
@@ -27,7 +27,10 @@ class ContenderError(Exception):
 class Child:
     """Lives for the whole run, so that imports and warm-up stay outside the timing."""
 
-    def __init__(self, name: str, python: Path, scratch: Path) -> None:
+    def __init__(
+        self, name: str, python: Path, scratch: Path, runner: str = "benchmarks.runner"
+    ) -> None:
+        """`runner` is the module whose Runner answers."""
         self._name = name
         self._log = scratch / f"{name}.log"
         # One thread for torch's operators, as under torchrun and in DataLoader's workers.
@@ -35,7 +38,7 @@ class Child:
         environment |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [python, "-c", _START, ROOT, name],
+                [python, "-c", _START, ROOT, name, runner],
                 cwd=scratch,
                 env=environment,
                 stdin=subprocess.PIPE,

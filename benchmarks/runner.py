@@ -117,11 +117,11 @@ class Runner:
         return candidates[min(finalists, key=lambda n: sum(race[n] for race in races[1:]))]
 
 
-def serve(name: str) -> None:
+def serve(name: str, module: str) -> None:
     """Answer one JSON line for each [method, arguments] line, until stdin ends."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not pass for a reply.
-    runner = Runner(name)
+    runner = import_module(module).Runner(name)
     for line in sys.stdin:
         method, arguments = json.loads(line)
         print(json.dumps(getattr(runner, method)(**arguments)), file=replies, flush=True)
