@@ -40,7 +40,7 @@ class Downloader:
     @property
     def link(self) -> Link:
         if self._link is None or self._link.pid != os.getpid():
-            self._link = Link()
+            self._link = Link(max(m.source.store.latency or 0 for m in self.catalog.mirrors))
         return self._link
 
     def open(self, shard: int, next_uses: NextUses | None = None) -> int:

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 
 from streaming.cache.system import open_file_limit
 
-_FEWEST, _AT_FIRST, _MOST = 6, 16, 64
+_FEWEST, _AT_FIRST_IF_FAR, _MOST = 6, 32, 64
+_FAR_SECONDS = 0.01  # Nearer than this, a few connections are fast, and more only cost CPU.
 _FILES_PER_CONNECTION = 16
 _STEP = 1.5
 _REVIEW_SECONDS = 0.25
 # A connection's rate, as a share of the best one seen.
 _UNHINDERED, _CROWDED = 0.8, 0.4
-_FORGETTING = 0.97
 _BUFFER_BYTES = 128 << 20
 
 
@@ -24,10 +24,10 @@ class Link:
     The limit is advice: nothing ever waits for a connection.
     """
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, latency: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.pid = os.getpid()
         self._most = max(_FEWEST, min(_MOST, open_file_limit() // _FILES_PER_CONNECTION))
-        self.limit = min(_AT_FIRST, self._most)
+        self.limit = min(_AT_FIRST_IF_FAR, self._most) if latency > _FAR_SECONDS else _FEWEST
         self.shards_wanted = 0
         """Those that are being fetched ahead, or are next."""
         self._clock, self._mutex = clock, threading.RLock()
@@ -37,7 +37,7 @@ class Link:
 
     def share(self) -> int:
         """The connections for one shard."""
-        return -(-self.limit // max(1, self.shards_wanted))
+        return max(1, self.limit // max(1, self.shards_wanted))
 
     @property
     def is_full(self) -> bool:
@@ -83,7 +83,8 @@ class Link:
         if self._connection_seconds:
             rate = self._bytes / self._connection_seconds
             in_use = self._connection_seconds / (self._counted_until - self._reviewed)
-            self._best_rate = max(rate, self._best_rate * _FORGETTING)
+            # With the fewest connections, a low rate is the store's own, and the new yardstick.
+            self._best_rate = rate if self.limit == _FEWEST else max(rate, self._best_rate)
             if rate < _CROWDED * self._best_rate:
                 self.limit = max(_FEWEST, int(self.limit / _STEP))
             elif rate >= _UNHINDERED * self._best_rate and in_use >= _UNHINDERED * self.limit:

@@ -142,8 +142,9 @@ class Parts:
     def _check(self, stat: FileStat) -> None:
         with self._changed:
             self.version = self.version or stat.version
-        same = self.version and stat == (self._file.bytes, self.version)
-        if not same or not self._source.store.splits_files:
+        store = self._source.store
+        store.splits_files &= bool(stat.version)
+        if stat != (self._file.bytes, self.version) or not store.splits_files:
             raise CannotSplitError
 
     def _accept(self, part: _Part, piece: bytes) -> None:

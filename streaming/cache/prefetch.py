@@ -25,6 +25,7 @@ class Prefetcher:
         self._queue: deque[int] = deque()
         self._threads: set[threading.Thread] = set()
         self._fetching: set[int] = set()
+        self._awaited: list[int] = []
         self._link = downloader.link
         self._changed = threading.Condition()
         self._closed = False
@@ -39,15 +40,20 @@ class Prefetcher:
     def wait(self, shards: list[int]) -> None:
         """Until the threads are through with these shards, or one has failed.
 
-        Every download ends, at the latest by its timeouts.
+        A long wait ends early: `Downloader.open` then tells a slow download from a stuck one.
         """
+        patience = self._downloader.catalog.find(shards[0])[0].source.patience
         with self._changed:
+            self._awaited = shards
+            self._staff()
             self._changed.wait_for(
                 lambda: (
                     self._fetching.union(self._queue).isdisjoint(shards)
                     or any(map(self._downloader.recent_failure, shards))
-                )
+                ),
+                patience,
             )
+            self._awaited = []
 
     def want(self, shards: list[int]) -> None:
         """Replace the shards that others should evict last. A kill withdraws them too."""
@@ -71,9 +77,13 @@ class Prefetcher:
         for thread in self._threads - {threading.current_thread()}:
             thread.join(max(0, deadline - time.monotonic()))
 
+    def _most_threads(self) -> int:
+        """A shard that the reader waits for does not queue behind a full set of later ones."""
+        return self._link.limit + bool(self._queue and self._queue[0] in self._awaited)
+
     def _staff(self) -> None:
         self._link.shards_wanted = wanted = len(self._queue) + len(self._fetching)
-        for _ in range(min(wanted, self._link.limit) - len(self._threads)):
+        for _ in range(min(wanted, self._most_threads()) - len(self._threads)):
             thread = threading.Thread(target=self._work, name="mds-prefetch", daemon=True)
             thread.start()
             self._threads.add(thread)
@@ -90,7 +100,7 @@ class Prefetcher:
     def _next(self) -> int | None:
         with self._changed:
             shard = None
-            if self._queue and len(self._threads) <= self._link.limit:
+            if self._queue and len(self._threads) <= self._most_threads():
                 shard = self._queue.popleft()
                 self._fetching.add(shard)
             else:

@@ -19,6 +19,7 @@ _UPDATES_PER_HORIZON = 16
 # Samples per live shard after which every one of them has very likely come up.
 _SAMPLES_TO_SEE_A_SHARD = 8
 # The next epoch may never be played, so at most one in this many shards is fetched for it.
+# Under a limit its opening window comes on top, most of which eviction has spared anyway.
 _NEXT_EPOCH_RATIO = 32
 
 
@@ -50,6 +51,7 @@ class Forecast:
         nodes = min(topology.nodes, topology.ranks)
         lanes = -(-plan.start.settings.lanes // nodes)
         live, shards_ahead = order.window * lanes, default_shards_ahead(order.window, lanes)
+        self._live = live
         per_shard = planner.view.size / max(1, int(np.count_nonzero(planner.counts)))
         by_bytes = int(shards_ahead * per_shard * nodes / (topology.ranks * workers))
         ahead = min(predownload or by_bytes, _MAX_SAMPLES_AHEAD)
@@ -80,7 +82,8 @@ class Forecast:
         # Without a limit, a resumed pass would fetch the very shards that it was spared.
         if ends and (tight or not self._plan.start.position):
             later = _in_order(self._next_epoch_uses)
-            later = later[: min(_SHARDS_AHEAD, len(later) // _NEXT_EPOCH_RATIO)]
+            most = len(later) // _NEXT_EPOCH_RATIO + self._live * tight
+            later = later[: min(self._live + _SHARDS_AHEAD, most)]
             later = later[uses[later] == NEVER]
             self._downloader.for_next_pass.update(later.tolist())
             fetch, coming = np.concatenate([fetch, later]), np.concatenate([coming, later])

@@ -73,9 +73,9 @@ class S3Store(Store):
     def stat(self, name: str) -> FileStat:
         try:
             with self._explained(name):
-                reply = self._client().head_object(
-                    Key=self._prefix + name, **self._settings.for_reads
-                )
+                client = self._client()
+                with self._timed():
+                    reply = client.head_object(Key=self._prefix + name, **self._settings.for_reads)
         except StoreError as error:
             if _status(error) != _BAD_REQUEST:
                 raise
@@ -165,7 +165,7 @@ class S3Store(Store):
         if start or length is not None:
             request["Range"] = f"bytes={start}-{'' if length is None else start + length - 1}"
         try:
-            with self._explained(name):
+            with self._explained(name), self._timed():
                 return self._client().get_object(**request)
         except StoreError as error:
             if _status(error) == _RANGE_PAST_END:

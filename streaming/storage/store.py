@@ -1,8 +1,9 @@
 """The interface that every store implements."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,10 +57,20 @@ class Store(ABC):
     """`url` with whatever else tells two stores apart, such as the endpoint. Holds no secret."""
 
     splits_files = False
-    """Whether several ranges at once bring a file sooner. Turns false if a range is ignored."""
+    """Whether several ranges at once bring a file sooner. Turns false where that fails."""
+
+    latency: float | None = None
+    """The seconds that its quickest reply took, in a store that times them."""
 
     def url_of(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}"
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        seconds = time.monotonic() - started
+        self.latency = min(seconds, self.latency or seconds)
 
     @abstractmethod
     def stat(self, name: str) -> FileStat: ...

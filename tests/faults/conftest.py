@@ -30,3 +30,9 @@ def local(tmp_path):
 @pytest.fixture
 def no_backoff(monkeypatch):
     monkeypatch.setattr("streaming.storage.retry._FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture
+def far(monkeypatch):
+    """Downloads start with as many connections as across a real network."""
+    monkeypatch.setattr("streaming.cache.link._FAR_SECONDS", -1)

@@ -30,6 +30,7 @@ REFUSALS = {
 }
 NO_REPLY = ("drop", "silent")  # Closes, or says nothing, before the headers.
 OF_THE_BODY = ("cut", "stall", "trickle", "slow", "corrupt")  # These spare HEAD.
+OF_THE_HEADERS = ("whole", "other-range", "no-etag")  # "whole" ignores a range.
 _SLOW_PIECES = 16
 
 
@@ -44,6 +45,8 @@ class Request(NamedTuple):
     port: int
     """The client's, which tells connections apart."""
     time: float
+    span: str | None
+    """The Range header."""
 
 
 class FaultServer:
@@ -71,7 +74,7 @@ class FaultServer:
 
         "slow" spreads a healthy body over `seconds`. "stall" sends half and waits for `clear`.
         """
-        assert kind in (*REFUSALS, *NO_REPLY, *OF_THE_BODY), kind
+        assert kind in (*REFUSALS, *NO_REPLY, *OF_THE_BODY, *OF_THE_HEADERS), kind
         rule = {"kind": kind, "match": match, "times": times, "probability": probability}
         self._call("inject", rule | {"seconds": seconds, "method": method})
 
@@ -144,6 +147,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.fault, self.seconds = self.server.draw(method, key)
             self.cleared = self.server.cleared
             self.entry = [method, key, 0, self.fault, self.client_address[1], time.monotonic()]
+            self.entry.append(self.headers["Range"])
             self.server.log.append(self.entry)
         if self.fault == "silent":
             self.cleared.wait()
@@ -165,13 +169,15 @@ class _Handler(BaseHTTPRequestHandler):
             data = path.read_bytes()
         except OSError:
             return self._refuse(404, "NoSuchKey")
-        headers, size = {"ETag": _etag(data)}, len(data)
-        if "Range" not in self.headers:
+        headers, size = {} if self.fault == "no-etag" else {"ETag": _etag(data)}, len(data)
+        if "Range" not in self.headers or self.fault == "whole":
             return self._reply(200, data, headers)
         first, last = self.headers["Range"].removeprefix("bytes=").split("-")
         first, last = int(first), min(int(last or size), size - 1)
         if first >= size:
             return self._refuse(416, "InvalidRange")
+        if self.fault == "other-range":
+            first, last = 0, last - first
         headers["Content-Range"] = f"bytes {first}-{last}/{size}"
         return self._reply(206, data[first : last + 1], headers)
 
