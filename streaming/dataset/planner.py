@@ -18,6 +18,7 @@ from streaming.order.recipe import Recipe
 from streaming.order.views import View
 
 _TOLERATED_FETCHES = 1.5
+_DEVIATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ class Planner:
             cure = "fewer weighted streams, or num_canonical_nodes lower"
         elif settings.algorithm == "window":
             per_shard = self.view.size // int(np.count_nonzero(self.counts))
-            fitting = (self._budget.room - least) * live // (needed * lanes) + 1
+            largest = int(self.catalog.footprints.max())
+            fitting = (self._budget.room - least) // (largest * lanes) + 1
             cure = f"shuffle_block_size to at most {fitting * per_shard}"
         else:
             cure = "shuffle_algo to its default"
@@ -123,9 +125,11 @@ class Planner:
         live = needed = least = 0
         for shards, window in self._windows(start):
             sizes = self.catalog.footprints[shards[self.counts[shards] > 0]]
-            count = min(len(sizes), lanes * min(window, -(-len(sizes) // start.settings.lanes)))
-            live, needed = live + count, needed + int(count * sizes.mean())
-            least += int(min(len(sizes), lanes) * sizes.mean())
+            cut = start.settings.lanes > 1  # A lane may begin and end inside a shard.
+            in_lane = -(-len(sizes) // start.settings.lanes) + cut
+            count = min(len(sizes), lanes * min(window, in_lane))
+            live, needed = live + count, needed + _room_for(count, sizes)
+            least += _room_for(min(len(sizes), lanes), sizes)
         return live, needed, least
 
     def warn_of_repeated_fetches(self, plan: Pass) -> None:
@@ -160,3 +164,9 @@ class Planner:
             return [(shards := self._pool(start), self._window(shards, start))]
         firsts, counts = self.catalog.first_shards, self.catalog.shards_per_stream
         return [(firsts[n] + np.arange(counts[n]), w) for n, w in self.mixer.windows(start)]
+
+
+def _room_for(count: int, sizes: Ints) -> int:
+    """Bytes that nearly every draw of that many shards fits. Their mean would often thrash."""
+    likely = count * sizes.mean() + _DEVIATIONS * count**0.5 * sizes.std()
+    return int(min(likely, np.sort(sizes)[len(sizes) - count :].sum()))

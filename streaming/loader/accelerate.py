@@ -88,11 +88,8 @@ class PreparedSteps:
 
 
 def _unpadded(plan: Pass) -> list[int]:
-    ranks = plan.topology.ranks
-    rest = (plan.size - plan.start.position) % (plan.batch_size * ranks)
-    if not rest or plan.drop_last or plan.by_group or not plan.pad:
-        return []
-    return [rest // ranks + (rank < rest % ranks) for rank in range(ranks)]
+    sizes: list[int] = plan.dealer().last_sizes.tolist()
+    return sizes if any(sizes) and plan.pad and not plan.by_group else []
 
 
 def _gather_without_padding(

@@ -50,8 +50,9 @@ class Dealer:
         self._full_steps, rest = divmod(size - start, self.step_size)
         self._rest = 0 if drop_last else rest
         self._pad = pad
-        each, extra = divmod(self._rest, topology.ranks)
-        last = each + (extra > (0 if pad else topology.rank))
+        self.last_sizes = self._cut_short_step()
+        """Each rank's samples in the short last step, without padding."""
+        last = int(self.last_sizes.max() if pad else self.last_sizes[topology.rank])
         self.all_steps = self._full_steps + (self._rest > 0)
         self.steps = self._full_steps + (last > 0)
         """This rank's. Without padding, it may sit the last step out."""
@@ -86,8 +87,9 @@ class Dealer:
     def whole_step(self, step: int) -> list[Ints]:
         """Every rank's batch in that step, without padding."""
         first = self._start + step * self.step_size
-        count = self.step_size if step < self._full_steps else self._rest
-        return np.array_split(first + self._sorted(first, count), self._topology.ranks)
+        if step < self._full_steps:
+            return np.split(first + self._sorted(first, self.step_size), self._topology.ranks)
+        return np.split(first + self._sorted(first, self._rest), self.last_sizes.cumsum()[:-1])
 
     def lanes_by_node(self, steps: int = _STEPS_SURVEYED) -> list[Ints]:
         """The lanes that each node reads, judged by steps spread over the ways a step can fall."""
@@ -109,14 +111,25 @@ class Dealer:
                 self._batch_at_phase[phase] = batch
         return batch
 
+    def _cut_short_step(self) -> Ints:
+        """Sizes within one of each other, cut where lanes change nodes.
+
+        A cut elsewhere would make a node fetch a neighbour's shards for a few samples.
+        """
+        ranks, groups = self._topology.ranks, math.gcd(self._lanes, self._nodes)
+        groups = 1 if ranks % groups else groups
+        each, extra = divmod(self._rest, groups)
+        counts = each + ((np.arange(groups) - (self.size - self._rest) % groups) % groups < extra)
+        members = ranks // groups
+        edges = -(-np.outer(counts, np.arange(members + 1)) // members)
+        return np.diff(edges).ravel()
+
     def _last_batch(self) -> tuple[Ints, bool]:
         """An even part of the short step. A rank that falls one short repeats a sample."""
-        rank, ranks = self._topology.rank, self._topology.ranks
-        begin = self.size - self._rest
+        rank, sizes, begin = self._topology.rank, self.last_sizes, self.size - self._rest
         step = begin + self._sorted(begin, self._rest)
-        each, extra = divmod(self._rest, ranks)
-        own = step[rank * each + min(rank, extra) :][: each + (rank < extra)]
-        if not extra or rank < extra or not self._pad:
+        own = step[sizes[:rank].sum() :][: sizes[rank]]
+        if len(own) == sizes.max() or not self._pad:
             return own, False
         # One of its own, whose shard it has anyway.
         if len(own):

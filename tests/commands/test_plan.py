@@ -182,16 +182,14 @@ def assert_downloads_are_exact(counts, lanes, nodes, per_node, batch_size, shuff
     assert Traffic(order, dealer).fetches().tolist() == fetched.sum(axis=0)[counts > 0].tolist()
 
 
-def test_a_short_last_step_reaches_into_other_lanes(s3, s3_gets, tmp_path):
+def test_a_short_last_step_costs_no_further_download(s3, s3_gets, tmp_path):
     write(s3, 2012, size_limit=2048)
     options = {"shuffle": True, "batch_size": 25}
     facts = plan(s3, nodes=2, ranks_per_node=4, **options)
     for rank in range(8):
         with as_rank(rank, 2, 4):
             list(StreamingDataLoader(StreamingDataset(s3, tmp_path / str(rank // 4), **options)))
-    assert facts["last_step_bytes"] > 0
-    assert facts["downloads"] == shard_gets(s3_gets).total()
-    assert plan(s3, nodes=2, ranks_per_node=4, drop_last=True, **options)["last_step_bytes"] == 0
+    assert facts["downloads"] == shard_gets(s3_gets).total() <= facts["shards"] + 1
 
 
 def test_a_trillion_samples_need_only_their_index(tmp_path):

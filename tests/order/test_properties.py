@@ -169,3 +169,11 @@ def test_the_forecast_names_every_shard_that_is_still_needed(counts, settings, d
 def test_ten_billion_samples_need_nothing_per_sample():
     order = make([100_000] * 100_000, OrderSettings(True, 1, 8, block_size=3_000_000))
     assert len(set(samples_at(order, range(9 * 10**9, 9 * 10**9 + 5000)))) == 5000
+
+
+@given(st.integers(1, 400), st.integers(0, 40), st.integers(1, 3), shapes, st.integers(1, 9))
+def test_the_short_last_step_stays_in_each_nodes_lanes(size, start, per_node, shape, batch):
+    nodes, start = shape[0], start % size
+    for rank, dealer in enumerate(dealers(size, nodes * per_node, shape, batch, start)):
+        positions, padding = dealer.deal(np.arange(dealer.steps))
+        assert set(positions[~padding] % nodes) <= {rank // shape[1]}

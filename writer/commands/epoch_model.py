@@ -68,9 +68,6 @@ class EpochModel:
             "node_bytes": self._most_of(self._stored),
             "first_step_bytes": max(first_step),
             "opening_bytes": max(opening + first_step),
-            "last_step_bytes": max(
-                int(self._stored[shards].sum()) for _, further in self._groups for shards in further
-            ),
         }
 
     def cache(self) -> dict[str, Any]:
@@ -116,7 +113,7 @@ class EpochModel:
         )
 
     def _most_live(self, needs: Needs) -> int:
-        """The most bytes in the window at once. The dataset's own check goes by mean sizes."""
+        """The most bytes in the window at once. The dataset's own check is an estimate."""
         sizes, by_end = self._catalog.footprints[needs.shards], np.argsort(needs.ends)
         gone = starts_of(sizes[by_end])[needs.ends[by_end].searchsorted(needs.steps, "right")]
         return int((np.cumsum(sizes) - gone).max(initial=0))

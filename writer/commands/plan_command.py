@@ -95,7 +95,6 @@ def _print(facts: dict[str, Any], shuffle: bool, unit: str) -> None:
         "the busiest node fetches": {
             "before the first step": size("first_step_bytes"),
             "to fill the window": size("opening_bytes"),
-            "for a short last step": size("last_step_bytes"),
             "in the epoch": size("node_bytes"),
             f"per {unit}": f"{size(f'mean_bytes_per_{unit}')} on average, "
             f"{size(f'peak_bytes_per_{unit}')} at the peak",

@@ -54,7 +54,7 @@ class Traffic:
     def groups(self) -> Iterator[tuple[Needs, list[Ints]]]:
         """What nodes that read the same lanes need, and for each of them, its further shards.
 
-        Those come up in a short last step, which is cut without regard to lanes.
+        Those come up only in the short last step.
         """
         has_short_step = self._dealer.all_steps > self._full_steps
         last = self.in_step(self._full_steps) if has_short_step else None
