@@ -36,6 +36,7 @@ class _Progress:
     current: Start | None = None
     """The latest pass, until a command moves elsewhere."""
     commands: int = 0
+    resumes: int = 0
     worker_passes: list[_WorkerPass] = field(default_factory=list)
 
     def begin(self, settle: Settle) -> Start:
@@ -45,6 +46,7 @@ class _Progress:
     def count(self, start: Start) -> Start:
         if self.upcoming == start:
             self.upcoming, self.named = start.of_epoch(start.epoch + 1), False
+            self.resumes += start.loaded and start.position > 0
         return start
 
 
@@ -67,6 +69,11 @@ class Passes:
         """The latest pass if it still stands, the upcoming one, and whether that was named."""
         with self._progress() as progress:
             return progress.current, progress.upcoming, progress.named
+
+    def resumes(self) -> int:
+        """How many passes have used up a loaded position."""
+        with self._progress() as progress:
+            return progress.resumes
 
     def load(self, start: Start, named: bool = False) -> None:
         with self._command() as progress:

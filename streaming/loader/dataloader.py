@@ -61,6 +61,7 @@ class StreamingDataLoader(DataLoader[Any]):
         # Not `device`, `_stats` or `_steps`: subclasses use such names for their own ends.
         self._copy_target = target
         self._bypassed = False
+        self._resumes_at_load: int | None = None
         self._loader_stats = Stats()
         self._tally: Tally | None = None
         self._kept_workers: Workers | None = None
@@ -149,6 +150,7 @@ class StreamingDataLoader(DataLoader[Any]):
             # A subclass's method may not take the flag.
             self.dataset.load_state_dict(obj or {}, *[True] * allow_changes)
             self._lightning.load(obj or {})
+            self._resumes_at_load = self.dataset._passes.resumes()
 
     def skip(self, steps: int) -> None:
         """Jump over the next steps without reading them, before a pass or inside one.
@@ -220,6 +222,14 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def _play(self, aside: bool = False) -> Steps:
         dataset, started = self._streaming, time.perf_counter()
+        at_load, self._resumes_at_load = self._resumes_at_load, None
+        if at_load is not None and at_load != dataset._passes.resumes():
+            warnings.warn(
+                "Another pass over this dataset has used up the loaded position, so this loader "
+                "does not resume there. Load the checkpoint after that pass, or look at samples "
+                "with dataset[i].",
+                stacklevel=3,
+            )
         plan = dataset._begin(self.batch_size, self._drops, by_loader=True)
         limit = dataset._samples.downloader.budget.limit
         batches = self._loader_stats.unpacked(self._deliveries(plan), limit)
