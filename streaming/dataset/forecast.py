@@ -19,8 +19,7 @@ _UPDATES_PER_HORIZON = 16
 # Samples per live shard after which every one of them has very likely come up.
 _SAMPLES_TO_SEE_A_SHARD = 8
 # The next epoch may never be played, so at most one in this many shards is fetched for it.
-# Under a limit its opening window comes on top, most of which eviction has spared anyway.
-_NEXT_EPOCH_RATIO = 32
+_NEXT_EPOCH_RATIO = 16
 
 
 def default_shards_ahead(window: int, lanes: int) -> int:
@@ -51,13 +50,17 @@ class Forecast:
         nodes = min(topology.nodes, topology.ranks)
         lanes = -(-plan.start.settings.lanes // nodes)
         live, shards_ahead = order.window * lanes, default_shards_ahead(order.window, lanes)
-        self._live = live
+        most = _MOST_SHARDS_AHEAD
+        fitting = self._budget.room // max(1, int(self._catalog.footprints.max(initial=0)))
+        self._beside_window = max(0, fitting - live - 1)
+        if self._budget.is_tight:  # Or a node's readers would evict what the others have fetched.
+            shards_ahead = max(1, min(shards_ahead, self._beside_window - lanes))
+            most = min(most, fitting // 4, self._beside_window - lanes)
+        self._live, self._shards_ahead = live, shards_ahead
         per_shard = planner.view.size / max(1, int(np.count_nonzero(planner.counts)))
         by_bytes = int(shards_ahead * per_shard * nodes / (topology.ranks * workers))
         ahead = min(predownload or by_bytes, _MAX_SAMPLES_AHEAD)
         self._fetch_horizon = plan.batch_size + max(ahead, 0 if predownload else plan.batch_size)
-        fitting = self._budget.room // (4 * max(1, int(self._catalog.footprints.max(initial=0))))
-        most = min(_MOST_SHARDS_AHEAD, fitting) if self._budget.is_tight else _MOST_SHARDS_AHEAD
         widest = 0 if predownload else min(by_bytes * most // shards_ahead, _MAX_SAMPLES_AHEAD)
         self._widest_horizon = max(self._fetch_horizon, widest)
         self._keep_horizon = min(_SAMPLES_TO_SEE_A_SHARD * live, _MAX_SAMPLES_AHEAD)
@@ -81,10 +84,7 @@ class Forecast:
         fetch = coming[uses[coming] < self._fetch_horizon]
         # Without a limit, a resumed pass would fetch the very shards that it was spared.
         if ends and (tight or not self._plan.start.position):
-            later = _in_order(self._next_epoch_uses)
-            most = len(later) // _NEXT_EPOCH_RATIO + self._live * tight
-            later = later[: min(self._live + _SHARDS_AHEAD, most)]
-            later = later[uses[later] == NEVER]
+            later = self._next_opening[uses[self._next_opening] == NEVER]
             self._downloader.for_next_pass.update(later.tolist())
             fetch, coming = np.concatenate([fetch, later]), np.concatenate([coming, later])
         if tight:
@@ -129,6 +129,16 @@ class Forecast:
     def _next_epoch_uses(self) -> Ints:
         start = self._plan.start
         return self._uses(self._planner.order(start.of_epoch(start.epoch + 1)), 0)
+
+    @cached_property
+    def _next_opening(self) -> Ints:
+        """The first shards of the next epoch, as many as are worth having before this one ends."""
+        shards = _in_order(self._next_epoch_uses)
+        most = len(shards) // _NEXT_EPOCH_RATIO
+        if self._budget.is_tight:
+            spared_by_eviction = max(0, self._beside_window - self._shards_ahead)
+            most = min(most + spared_by_eviction, self._beside_window)
+        return shards[: min(most, self._live + _SHARDS_AHEAD)]
 
     def _uses(self, order: Order, position: int) -> Ints:
         return earliest(len(self._catalog), *order.next_uses(self._lanes, position))

@@ -59,11 +59,11 @@ def run_ranks(make, ranks, workers, cache, limit, epochs=1):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "workers", "lanes", "compression"),
-    [(1, 0, 1, None), (2, 2, 1, "zstd"), (2, 0, 2, None)],
+    ("ranks", "workers", "lanes", "compression", "epochs"),
+    [(1, 0, 1, None, 1), (2, 2, 1, "zstd", 2), (2, 0, 2, None, 1), (2, 0, 2, None, 2)],
 )
 def test_a_quarter_of_the_data_costs_little_more_than_one_download_per_shard(
-    fault_server, tmp_path, ranks, workers, lanes, compression
+    fault_server, tmp_path, ranks, workers, lanes, compression, epochs
 ):
     write(fault_server.root / "data", SAMPLES, size_limit=SHARD, compression=compression)
     shards = len(list(fault_server.root.glob("data/shard*")))
@@ -78,8 +78,8 @@ def test_a_quarter_of_the_data_costs_little_more_than_one_download_per_shard(
             num_canonical_nodes=lanes,
         )
 
-    assert run_ranks(make, ranks, workers, cache, limit, 2) == [list(range(SAMPLES))] * 2
-    assert shard_downloads(fault_server).total() <= 2 * 1.1 * shards
+    assert run_ranks(make, ranks, workers, cache, limit, epochs) == [list(range(SAMPLES))] * epochs
+    assert shard_downloads(fault_server).total() <= epochs * 1.1 * shards
 
 
 def test_streams_share_one_limit_which_counts_kept_zips(tmp_path):

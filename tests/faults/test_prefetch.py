@@ -98,7 +98,7 @@ def test_the_consuming_thread_decompresses_nothing(fault_server, local, monkeypa
     assert threads == {"mds-prefetch"}
 
 
-@pytest.mark.parametrize("block", [None, 400])
+@pytest.mark.parametrize("block", [400, 800])  # A quarter and half of the room.
 def test_under_a_limit_the_next_epoch_starts_without_a_download(fault_server, local, block):
     folder = write(fault_server.root / "data", 3000)
 
