@@ -105,6 +105,7 @@ def run(options: argparse.Namespace) -> None:
                 for table, found in measure(races[link], known[link], options).items():
                     rows[table] += [[link, data, *row] for row in found]
                     print(*(f"  {', '.join(row)}" for row in found), sep="\n", file=sys.stderr)
+        failures = {name: child.call("failures") for name, child in children.items()}
     for table, head in tables.HEADS.items():
         if rows[table]:
             print(tables.markdown(head, rows[table]), end="\n\n")
@@ -115,6 +116,8 @@ def run(options: argparse.Namespace) -> None:
         f"before the S3 client is made; settings {'tuned' if options.tune else 'NOT tuned'}. MB/s "
         "counts unpacked bytes. A peer's first batch is its soonest at any settings."
     )
+    for name in filter(failures.get, failures):
+        print(f"{tables.label(name)} failed in {failures[name]} timings, which were run again.")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from benchmarks.workloads import as_bytes
 
 _DEADLINE_SECONDS = 300
 _RESUME_AT = 0.9
+_PEERS_FAILURES = 5
 
 
 class Runner:
@@ -36,6 +37,11 @@ class Runner:
         module = CONTENDERS[name].module if name in CONTENDERS else name
         self._module = import_module(f"benchmarks.from_s3.{module}")
         self._states: dict[str, bytes] = {}
+        self._may_fail = _PEERS_FAILURES if name in CONTENDERS and CONTENDERS[name].is_peer else 0
+        self._failures = 0
+
+    def failures(self) -> int:
+        return self._failures
 
     def settings(self) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
         return self._module.CANDIDATES, getattr(self._module, "RESUMING", None)
@@ -51,7 +57,7 @@ class Runner:
             written = sum(path.stat().st_size for path in Path(job.cache).iterdir())
             return {"seconds": seconds, "written": written}
 
-        return _with_empty_cache(place, timed)
+        return self._run(place, timed)
 
     def epoch(self, place: list[Any], settings: dict[str, Any], give_up: float) -> Any:
         """The seconds from before the dataset is made. Infinity once past `give_up`."""
@@ -69,7 +75,7 @@ class Runner:
             _check_batch(job, batch)
             return {"seconds": seconds, "first": first}
 
-        return _with_empty_cache(place, timed)
+        return self._run(place, timed)
 
     def checkpoint(self, place: list[Any], settings: dict[str, Any]) -> None:
         """Read nine tenths of an epoch, and keep the state for `first_batch`."""
@@ -81,7 +87,7 @@ class Runner:
                 pass
             return pickle.dumps(loader.state_dict())
 
-        self._states[json.dumps([place[1], settings])] = _with_empty_cache(place, state)
+        self._states[json.dumps([place[1], settings])] = self._run(place, state)
 
     def first_batch(self, place: list[Any], settings: dict[str, Any], resume: bool) -> Any:
         def timed(job: Job) -> dict[str, Any]:
@@ -96,7 +102,17 @@ class Runner:
             _check_batch(job, batch)
             return {"seconds": seconds, "ids": long_tokens(job.count).ids(batch)}
 
-        return _with_empty_cache(place, timed)
+        return self._run(place, timed)
+
+    def _run(self, place: list[Any], action: Callable[[Job], Any]) -> Any:
+        """A peer that fails gets another go, and the report says so."""
+        while True:
+            try:
+                return _with_empty_cache(place, action)
+            except RuntimeError:
+                self._failures += 1
+                if self._failures > self._may_fail:
+                    raise
 
 
 def _check_batch(job: Job, batch: Any) -> None:
@@ -127,8 +143,10 @@ def _in_fork(action: Callable[[], Any]) -> Any:
             os.setpgid(0, 0)
             signal.alarm(_DEADLINE_SECONDS + 10)  # In case nobody is left to kill it.
             atexit._clear()
-            result = pickle.dumps(action())
-            atexit._run_exitfuncs()  # mosaicml-streaming removes its shared memory there.
+            try:
+                result = pickle.dumps(action())
+            finally:
+                atexit._run_exitfuncs()  # mosaicml-streaming removes its shared memory there.
             with open(inlet, "wb") as pipe:
                 pipe.write(result)
         except BaseException:
