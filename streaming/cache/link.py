@@ -16,6 +16,7 @@ _REVIEW_SECONDS = 0.25
 # A connection's rate, as a share of the best one seen.
 _UNHINDERED, _CROWDED = 0.8, 0.4
 _BUFFER_BYTES = 128 << 20
+_CORES = os.cpu_count() or 1
 
 
 class Link:
@@ -29,11 +30,15 @@ class Link:
         self._most = max(_FEWEST, min(_MOST, open_file_limit() // _FILES_PER_CONNECTION))
         self.limit = min(_AT_FIRST_IF_FAR, self._most) if latency > _FAR_SECONDS else _FEWEST
         self.shards_wanted = 0
-        """Those that are being fetched ahead, or are next."""
+        """Those that are being fetched ahead, or are about to be."""
         self._clock, self._mutex = clock, threading.RLock()
         self._open = self._buffered = self._bytes = 0
         self._connection_seconds = self._best_rate = 0.0
         self._counted_until = self._reviewed = clock()
+
+    def compressed_at_once(self, parts_of_each: int) -> int:
+        """Enough shards to use the connections. More decompressors only crowd the CPU's caches."""
+        return min(self.limit, max(_FEWEST, _CORES, -(-self.limit // parts_of_each)))
 
     def share(self) -> int:
         """The connections for one shard."""

@@ -13,6 +13,7 @@ from streaming.storage.retry import with_retries
 from streaming.storage.store import FileStat, NotFoundError, StoreError, TransientError
 
 _LEAST_PART, _LARGEST_PART = 4 << 20, 32 << 20
+_LARGEST_WAITING_PART = 8 << 20
 _CLOSE_SECONDS = 1.0
 
 
@@ -30,8 +31,12 @@ class _Part:
     done: bool = False
 
 
+def most_parts(source: Source, size: int) -> int:
+    return max(1, size // _LEAST_PART) if source.store.splits_files else 1
+
+
 def is_worth_splitting(source: Source, file: FileInfo, progress: Progress) -> bool:
-    return source.store.splits_files and file.bytes >= 2 * _LEAST_PART and progress.link.share() > 1
+    return most_parts(source, file.bytes) > 1 and progress.link.share() > 1
 
 
 class Parts:
@@ -90,7 +95,7 @@ class Parts:
     def _start_parts(self) -> None:
         size, share = self._file.bytes, self._link.share()
         even = min(max(-(-size // share), _LEAST_PART), _LARGEST_PART)
-        length = even if self._in_place else _LEAST_PART
+        length = even if self._in_place else min(even, _LARGEST_WAITING_PART)
         while self._planned < size and len(self._parts) < share:
             claim = length if self._parts and not self._in_place else 0
             if self._parts and (self._link.is_full or not self._link.try_buffer(claim)):

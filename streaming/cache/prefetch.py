@@ -10,6 +10,7 @@ from streaming.cache.budget import NextUses
 from streaming.cache.downloader import Downloader
 from streaming.cache.folder import WANTED, byte_of
 from streaming.cache.locks import LockFile
+from streaming.cache.parts import most_parts
 
 _CLOSE_SECONDS = 1.0
 
@@ -79,11 +80,18 @@ class Prefetcher:
 
     def _most_threads(self) -> int:
         """A shard that the reader waits for does not queue behind a full set of later ones."""
-        return self._link.limit + bool(self._queue and self._queue[0] in self._awaited)
+        if not self._queue:
+            return self._link.limit
+        mirror, number = self._downloader.catalog.find(self._queue[0])
+        at_once = self._link.limit
+        if zip_bytes := int(mirror.index.zip_bytes[number]):
+            at_once = self._link.compressed_at_once(most_parts(mirror.source, zip_bytes))
+        return at_once + (self._queue[0] in self._awaited)
 
     def _staff(self) -> None:
-        self._link.shards_wanted = wanted = len(self._queue) + len(self._fetching)
-        for _ in range(min(wanted, self._most_threads()) - len(self._threads)):
+        wanted = min(len(self._queue) + len(self._fetching), self._most_threads())
+        self._link.shards_wanted = wanted
+        for _ in range(wanted - len(self._threads)):
             thread = threading.Thread(target=self._work, name="mds-prefetch", daemon=True)
             thread.start()
             self._threads.add(thread)

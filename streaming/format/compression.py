@@ -141,7 +141,7 @@ class _Zstd(Codec):
 
     def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
         def inputs() -> Iterator[bytes]:
-            while data := read(_INPUT_PIECE):
+            while data := read(_PIECE):
                 yield data
             yield self._END_FRAME
 

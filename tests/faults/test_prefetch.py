@@ -61,6 +61,11 @@ def test_a_far_store_starts_with_more_connections_and_failures_halve_them():
     assert Link(0.001).limit == 6
 
 
+def test_few_compressed_shards_share_the_connections_unless_they_cannot_be_split(monkeypatch):
+    monkeypatch.setattr("streaming.cache.link._CORES", 2)
+    assert [Link(0.05).compressed_at_once(parts) for parts in (1, 2, 16)] == [32, 16, 6]
+
+
 def test_the_first_batchs_shards_come_first_and_together(fault_server, local, far):
     write(fault_server.root / "data", 1000)
     fault_server.inject("slow", times=None, seconds=0.5)
