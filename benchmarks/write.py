@@ -19,6 +19,7 @@ from benchmarks.write_runner import BATCH_ROWS, ZSTD_LEVEL
 PEERS = {"mosaic": "mosaicml-streaming", "litdata": "litdata"}
 PEER_TARGET, FILE_TARGET, CODEC_TARGET = 3, 0.7, 0.8
 FILE, UNSYNCED, CODEC = "a file, with fsync", "a file, no fsync", "the codec alone"
+ZSTD_SCALE = 4  # Nothing overlaps with the first shard and the last, so there must be many.
 OURS = ("`write`", "`write_batch`")
 
 
@@ -139,7 +140,8 @@ def run(options: argparse.Namespace) -> None:
         for zstd in (table == "zstd" for table in options.tables):
             lines, notes = heading(zstd), []
             for workload in options.workloads:
-                count = max(1, round(WORKLOADS[workload].count * options.scale))
+                scale = options.scale * (ZSTD_SCALE if zstd else 1)
+                count = max(1, round(WORKLOADS[workload].count * scale))
                 field = [e for e in entrants(workload, zstd) if e.process in children]
                 for name in {entrant.process for entrant in field}:
                     task = {"workload": workload, "count": count, "zstd": zstd}

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.memory import touch_memory
 from benchmarks.runner import WrongSamplesError
 from benchmarks.workloads import TOKENS_PER_SAMPLE, WORKLOADS, Workload, as_bytes
 
@@ -75,6 +76,7 @@ class Runner:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir()
         os.sync()  # Or somebody's write-back would fall into this timing.
+        touch_memory(min(1 << 30, len(self._samples) << 15))
         work: Callable[..., None] = getattr(self, f"_{way}")
         start = time.perf_counter()
         work(**settings)

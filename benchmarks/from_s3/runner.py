@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from itertools import islice, repeat
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ import boto3  # noqa: F401  Imported outside the timing.
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.from_s3 import BATCH_SIZE, TOKENS, Job, long_tokens
+from benchmarks.memory import touch_memory
 from benchmarks.runner import WrongSamplesError, check_ids
 from benchmarks.workloads import as_bytes
 
@@ -126,19 +127,13 @@ def _with_empty_cache(place: list[Any], action: Callable[[Job], Any]) -> Any:
     cache = Path("cache").absolute()  # Always the same, or litdata would refuse its checkpoint.
     cache.mkdir()
     job = Job(*place, str(cache))
-    _touch_memory(2 * job.count * 4 * TOKENS)
+    touch_memory(2 * job.count * 4 * TOKENS)
     os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"] = job.endpoint
     try:
         return _in_fork(lambda: action(job))
     finally:
         # A worker that was killed may still add a file.
         shutil.rmtree(cache.rename(tempfile.mkdtemp(dir=".")), ignore_errors=True)
-
-
-def _touch_memory(size: int) -> None:
-    """A virtual machine gives idle pages back, and getting them again can triple a timing."""
-    with tempfile.TemporaryFile(dir=".") as file:
-        file.writelines(repeat(bytes(1 << 20), size >> 20))
 
 
 def _in_fork(action: Callable[[], Any]) -> Any:

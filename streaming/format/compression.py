@@ -119,7 +119,8 @@ class _Zstd(Codec):
             source_size=size,
             write_content_size=True,  # mosaicml-streaming's decoder needs it
             threads=self.threads if self.threads > 1 else 0,
-            job_size=max(2 * _PIECE, window),  # The default, four windows, misses the cache.
+            job_size=max(4 * _PIECE, window),  # The default, four windows, misses the cache.
+            overlap_log=1 if self.level <= 3 else 0,  # None at all, or the level's default
         )
         # `compressobj` would wait for the GIL after every 128 KiB of output.
         compressor = zstandard.ZstdCompressor(compression_params=parameters)
