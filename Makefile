@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: servers test test-stacks lint docs demo bench peers
+.PHONY: test test-stacks lint docs demo bench bench-read bench-cold bench-write peers minio servers
+# Benchmarks must have the machine to themselves.
+.NOTPARALLEL:
 
 test: .venv/ready
 	$(BIN)/python -m pytest -n 2 --ignore tests/stacks $(ARGS)
@@ -27,17 +29,22 @@ docs: .venv/ready
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/run.py $(S3)
 
-bench: .venv/ready peers
-	$(BIN)/python -m benchmarks.read $(ARGS)
+bench: bench-read bench-write bench-cold
+
+bench-cold: minio
+bench-read bench-write bench-cold: .venv/ready peers
+	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 
 # The other loaders live apart: mosaicml-streaming also imports as `streaming`.
 peers:
 	PYTHON=$(PYTHON) benchmarks/install-peers .venv-peers
 
-# MinIO, Open MPI, and the Azure and GCS emulators, for the tests. Needs micromamba and npm.
-servers: .venv/ready
+minio:
 	test -x .venv-servers/minio/bin/minio || \
 		micromamba create -y -q -p $(CURDIR)/.venv-servers/minio -c conda-forge minio-server
+
+# MinIO, Open MPI, and the Azure and GCS emulators, for the tests. Needs micromamba and npm.
+servers: .venv/ready minio
 	test -x .venv-servers/mpi/bin/mpirun || \
 		micromamba create -y -q -p $(CURDIR)/.venv-servers/mpi -c conda-forge openmpi
 	npm install --silent --prefix .venv-servers/azurite azurite@3.35.0

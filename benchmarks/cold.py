@@ -30,7 +30,7 @@ def parse_options() -> argparse.Namespace:
     }.items():
         add(flag, nargs="+", choices=choices, default=choices)
     add("--peers", nargs="*", choices=PEERS, default=PEERS)
-    add("--samples", type=int, default=4 * SAMPLES_PER_SHARD, help="of 64 KiB each")
+    add("--samples", type=int, default=16 * SAMPLES_PER_SHARD, help="of 64 KiB each")
     add("--repeats", type=int, default=3)
     add("--no-tune", dest="tune", action="store_false", help="use each one's first candidate")
     add("--peers-python", type=Path, default=ROOT / ".venv-peers/bin/python")

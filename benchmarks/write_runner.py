@@ -19,7 +19,6 @@ from benchmarks.workloads import TOKENS_PER_SAMPLE, WORKLOADS, Workload, as_byte
 
 ZSTD_LEVEL = 3
 BATCH_ROWS = 1024
-SHARD_BYTES = 1 << 26
 _PIECE = 1 << 22
 
 
