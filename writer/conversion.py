@@ -116,6 +116,12 @@ def convert(
     if tokenizer is not None:
         tokenizing = Tokenizing(os.fspath(tokenizer), text_column, pack, eos_token)
     kept = None if keep is None else tuple([keep] if isinstance(keep, str) else keep)
+    made = {"input_ids", text_column} if tokenizing else set()
+    if kept is not None and (dropped := asked.keys() - {*kept, *made}):
+        raise ConvertError(
+            f"--columns names {min(dropped)!r}, which --keep leaves out. Add it to --keep, or take "
+            "it out of --columns."
+        )
     if kept is not None and tokenizing:
         kept = (*(name for name in kept if name not in ("input_ids", text_column)), text_column)
     reading = ReadOptions(
@@ -268,8 +274,9 @@ def _summarize(
     seen = {name for receipt in receipts for name in receipt.seen}
     for flag, names in (("--columns", asked), ("--keep", set(kept or ()) - {tokenized})):
         if unseen := set(names) - seen:
+            others = "The records have" if kept is None else "Of those kept, the records have"
             raise _UnusableError(
-                f"{flag} names {min(unseen)!r}, which no record has. The records have "
+                f"{flag} names {min(unseen)!r}, which no record has. {others} "
                 f"{listed(sorted(seen))}."
             )
     return {"samples": samples, "columns": columns, "skipped": skipped, "leftover_tokens": leftover}

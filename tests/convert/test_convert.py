@@ -181,6 +181,8 @@ def test_text_by_line_and_by_file(mds):
         ("a.jsonl out --num-proc 0", "1 or more"),
         ("a.jsonl out --pack 8", "need --tokenizer"),
         ("a.jsonl out --keep id,typo", "'typo', which no record has"),
+        ("a.jsonl out --keep id,txet", "Of those kept, the records have 'id'."),
+        ("a.jsonl out --keep id --columns text=str", "'text', which --keep leaves out"),
         ("a.jsonl out --storage-options {", "not a JSON object"),
         ("a.odd out", "--format"),
         ("empty.txt out", "no usable record"),
