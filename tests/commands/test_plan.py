@@ -132,6 +132,13 @@ def test_the_least_cache_is_where_the_dataset_begins_to_refuse(s3, tmp_path, opt
         plan(s3, nodes=2, batch_size=8, cache_limit=least - 64, **options)
 
 
+def test_the_full_cache_is_accepted_where_the_window_holds_a_whole_lane(tmp_path):
+    data = write(tmp_path, 1000, size_limit=4096)
+    options = {"nodes": 2, "batch_size": 8, "shuffle_block_size": 1000}
+    full = plan(data, **options)["full_cache_bytes"]
+    assert plan(data, cache_limit=full, **options)["steps"] == 63
+
+
 def test_a_real_run_stays_in_the_planned_cache(s3, s3_gets, tmp_path):
     write(s3, 6000, size_limit=4096)
     options = {"shuffle": True, "batch_size": 8, "shuffle_block_size": 600}

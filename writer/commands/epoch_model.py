@@ -73,10 +73,11 @@ class EpochModel:
     def cache(self) -> dict[str, Any]:
         overhead = self._budget.overhead + _SLACK
         live = max(self._most_live(needs) for needs, _ in self._groups)
+        least = self._least_cache(overhead)
         return {
-            "least_cache_bytes": self._least_cache(overhead),
+            "least_cache_bytes": least,
             "window_cache_bytes": overhead + max(live, self._room_needed(self._budget.limit)),
-            "full_cache_bytes": overhead + self._most_of(self._catalog.footprints),
+            "full_cache_bytes": max(least, overhead + self._most_of(self._catalog.footprints)),
         }
 
     def bandwidth(self, step_time: float | None) -> dict[str, Any]:
