@@ -45,7 +45,8 @@ def reindex(
     """Write the index of the shards in one folder, and return its `info`.
 
     An index that can be read is replaced only with `overwrite`. Nothing shows that shards are
-    missing from the end, and hashes are those of the files as they are now.
+    missing from the end of the dataset or of a work unit of `convert`, and hashes are those of the
+    files as they are now.
     """
     store = open_store(data, options=storage_options)
     where = store.url_of(INDEX_NAME)
