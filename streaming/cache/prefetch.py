@@ -22,18 +22,22 @@ class Prefetcher:
         downloader.begin_pass()
         self._downloader = downloader
         self._next_uses = next_uses
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._pid = os.getpid()
         self._queue: deque[int] = deque()
         self._threads: set[threading.Thread] = set()
         self._fetching: set[int] = set()
         self._awaited: list[int] = []
-        self._link = downloader.link
+        self._link = self._downloader.link
         self._changed = threading.Condition()
         self._closed = False
         self._wanted: dict[int, tuple[LockFile, int]] = {}
 
     def fetch(self, shards: list[int]) -> None:
         """Replace the list of shards to fetch, most urgent first."""
+        self._leave_parent()
         with self._changed:
             self._queue = deque(shard for shard in shards if shard not in self._fetching)
             self._staff()
@@ -43,6 +47,7 @@ class Prefetcher:
 
         A long wait ends early: `Downloader.open` then tells a slow download from a stuck one.
         """
+        self._leave_parent()
         patience = self._downloader.catalog.find(shards[0])[0].source.patience
         with self._changed:
             self._awaited = shards
@@ -58,6 +63,7 @@ class Prefetcher:
 
     def want(self, shards: list[int]) -> None:
         """Replace the shards that others should evict last. A kill withdraws them too."""
+        self._leave_parent()
         for shard in self._wanted.keys() - shards:
             locks, byte = self._wanted.pop(shard)
             locks.release(byte)
@@ -77,6 +83,11 @@ class Prefetcher:
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in self._threads - {threading.current_thread()}:
             thread.join(max(0, deadline - time.monotonic()))
+
+    def _leave_parent(self) -> None:
+        """A fork that reads on has none of its parent's threads or locks."""
+        if os.getpid() != self._pid:
+            self._start_afresh()
 
     def _most_threads(self) -> int:
         """A shard that the reader waits for does not queue behind a full set of later ones."""

@@ -90,6 +90,19 @@ def test_a_reader_that_had_to_wait_looks_further_ahead(fault_server, local, far)
         assert child.result() == expected(2000)
 
 
+@pytest.mark.parametrize("limit", [None, 30_000])
+def test_a_fork_that_reads_on_does_not_wait_for_its_parents_threads(fault_server, local, limit):
+    write(fault_server.root / "data", 1000)
+    fault_server.inject("stall", "shard.00002")
+    dataset = StreamingDataset(remote="s3://data", local=local, batch_size=10, cache_limit=limit)
+    samples = iter(dataset)
+    first = next(samples)
+    wait_for_stall(fault_server)
+    with Child(list, samples) as child:
+        fault_server.clear()
+        assert [first, *child.result()] == [first, *samples] == expected(1000)
+
+
 def test_the_consuming_thread_decompresses_nothing(fault_server, local, monkeypatch):
     write(fault_server.root / "data", 1000, compression="zstd")
     threads, decompress = set(), Codec.decompress
