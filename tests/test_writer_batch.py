@@ -6,6 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
+import tempfile
 import weakref
 from collections import deque
 from decimal import Decimal
@@ -124,6 +125,8 @@ def awkward_columns():
     yield np.array([0x7FA00001], "uint32").view("float32")
     yield from (np.ones(shape, "int32") for shape in [(2, 1), (2, 0), (2, 3)])
     yield from (np.ones((2, 3), dtype) for dtype in ["int64", "bool", "complex64", "M8[s]"])
+    if np.lib.NumpyVersion(np.__version__) >= "2.0.0":
+        yield np.array([["a"]], "T")
     yield np.ma.array([1, 2], mask=[0, 1])
     yield np.ma.array(np.ones((2, 3), "int32"), mask=np.arange(6) == 4)
     yield from (["a", "\ud800"], [np.ones(3, "int32"), np.ones(0, "int32")], [[1, 2, 3]])
@@ -293,6 +296,22 @@ def test_thousands_of_columns_with_any_names(tmp_path):
         writer.write(sample)
         writer.write_batch({name: [value] for name, value in sample.items()})
     assert read_samples(tmp_path) == [sample, sample]
+
+
+def test_all_columns_wait_in_one_file(tmp_path, monkeypatch):
+    opened, temporary_file = [], tempfile.TemporaryFile
+
+    def counted(**options):
+        opened.append(options)
+        return temporary_file(**options)
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", counted)
+    monkeypatch.setattr(batch_columns, "_SPOOL_BYTES", 200)
+    given = {f"c{n}": [[n, row] for row in range(30)] for n in range(20)}
+    with MDSWriter(columns=dict.fromkeys(given, "json"), out=tmp_path, size_limit=2000) as writer:
+        writer.write_batch(given)
+    assert len(opened) == 1
+    assert read_samples(tmp_path) == samples_of(given)
 
 
 @pytest.mark.parametrize("compression", ["zstd:1", "zstd:16", "gz:0", "gz:1", "br:0"])

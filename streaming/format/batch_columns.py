@@ -1,5 +1,6 @@
 """The three forms in which a checked column waits to be written."""
 
+import os
 import tempfile
 from array import array
 from collections.abc import Callable, Sequence
@@ -52,10 +53,16 @@ class Values:
 
 
 class Spool:
-    """Payloads that wait in memory, or in a file with no name once they are many."""
+    """Payloads that wait in memory, or in a file with no name once they are many.
 
-    def __init__(self, share: int = 1) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES // share)  # noqa: SIM115
+    One that comes `after` a rewound one shares its file, as columns can outnumber descriptors.
+    """
+
+    def __init__(self, after: "Spool | None" = None) -> None:
+        self._file: tempfile.SpooledTemporaryFile[bytes] = (
+            tempfile.SpooledTemporaryFile(_SPOOL_BYTES) if after is None else after._file  # noqa: SIM115
+        )
+        self._position = self._file.seek(0, os.SEEK_END)
         self._sizes = array("q")
 
     def __len__(self) -> int:
@@ -67,14 +74,17 @@ class Spool:
 
     def rewind(self) -> None:
         """Ends the appending. A full disk shows here at the latest."""
-        self._file.seek(0)
+        self._file.seek(self._position)
 
     def lengths(self, start: int, stop: int) -> Lengths:
         return np.array(self._sizes[start:stop], np.int64)
 
     def payloads(self, start: int, stop: int) -> Sequence[Any]:
         """Each row is asked for once, in order."""
-        return list(map(self._file.read, self._sizes[start:stop]))
+        self._file.seek(self._position)
+        payloads = list(map(self._file.read, self._sizes[start:stop]))
+        self._position = self._file.tell()
+        return payloads
 
     def close(self) -> None:
         self._file.close()

@@ -26,7 +26,7 @@ def checked_batch(
     """Raises the SampleError that samples numbered from `first` would meet first, one by one."""
     with ExitStack() as spools:
         columns: list[Column] = []
-        refusal, good = None, count
+        refusal, good, spool = None, count, None
         for name, encoding in encoder.encodings.items():
             if not good:
                 break
@@ -35,7 +35,7 @@ def checked_batch(
             elif (column := _plainly_good(encoding, given[name])) is not None:
                 columns.append(column)
             else:
-                spool = spools.enter_context(closing(Spool(share=len(encoder.names))))
+                spool = spools.enter_context(closing(Spool(after=spool)))
                 columns.append(spool)
                 try:
                     for number, value in enumerate(islice(given[name], good), first):
@@ -91,9 +91,10 @@ def _arrays(encoding: NDArray, rows: Sequence[Array[Any]]) -> Values:
 def _table(encoding: Encoding, rows: Array[Any]) -> Table | None:
     if type(encoding) is NDArray and rows.ndim > 1:
         try:
-            return Table(rows, rows.dtype.newbyteorder("="), encoding.header(rows[0]))
+            header = encoding.header(rows[0])  # First, as some dtypes have no byte order.
         except ValueError:
             return None
+        return Table(rows, rows.dtype.newbyteorder("="), header)
     if type(encoding) in (Int, Scalar) and rows.ndim == 1:
         dtype = encoding.dtype if isinstance(encoding, Scalar) else np.dtype("int64")
         if rows.dtype == dtype or _fits(rows, dtype):
