@@ -93,12 +93,14 @@ def test_a_reader_that_had_to_wait_looks_further_ahead(fault_server, local, far)
 @pytest.mark.parametrize("limit", [None, 30_000])
 def test_a_fork_that_reads_on_does_not_wait_for_its_parents_threads(fault_server, local, limit):
     write(fault_server.root / "data", 1000)
-    fault_server.inject("stall", "shard.00002")
+    fault_server.inject("slow", "shard.00000", seconds=0)  # which spares it the stall
+    fault_server.inject("stall", times=None)
     dataset = StreamingDataset(remote="s3://data", local=local, batch_size=10, cache_limit=limit)
     samples = iter(dataset)
     first = next(samples)
-    wait_for_stall(fault_server)
+    wait_for_stall(fault_server, 6)
     with Child(list, samples) as child:
+        time.sleep(0.5)  # for it to reach a shard that the parent is still fetching
         fault_server.clear()
         assert [first, *child.result()] == [first, *samples] == expected(1000)
 
