@@ -4,6 +4,8 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from streaming.cache.progress import CancelledError, Progress
@@ -28,6 +30,7 @@ class _Part:
     claimed: int
     """Of the link's memory."""
     pieces: deque[bytes] = field(default_factory=deque)
+    attempts: int = 0
     done: bool = False
 
 
@@ -57,6 +60,7 @@ class Parts:
         self._planned = 0
         self._closed = threading.Event()
         self._failure: BaseException | None = None
+        self._requests = self._last_attempts = 0
         self.version = ""
 
     def read(self, count: int) -> bytes:
@@ -82,6 +86,7 @@ class Parts:
         with self._changed:
             self._closed.set()
             self._retire(self._parts[:])
+            self._changed.notify_all()
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
@@ -120,14 +125,36 @@ class Parts:
             failure = error
         with self._changed:
             self._failure, part.done = self._failure or failure, True
-            self._changed.notify()
+            self._changed.notify_all()
+
+    @contextmanager
+    def _turn(self, part: _Part) -> Iterator[None]:
+        """A part's last retry goes alone: the store may be refusing it because of the others."""
+        last = 0 < part.attempts == self._source.retries
+        part.attempts += 1
+
+        def may_go() -> bool:
+            return self._closed.is_set() or not (self._requests if last else self._last_attempts)
+
+        with self._changed:
+            self._last_attempts += last
+            self._changed.wait_for(may_go)  # Every request ends, at the latest by its timeouts.
+            self._requests += 1
+        try:
+            self._accept(part, b"")
+            with self._link.connection():
+                yield
+        finally:
+            with self._changed:
+                self._requests -= 1
+                self._last_attempts -= last
+                self._changed.notify_all()
 
     def _attempt(self, part: _Part) -> None:
         store, name = self._source.store, self._file.basename
-        self._accept(part, b"")
         try:
             with (
-                self._link.connection(),
+                self._turn(part),
                 store.open(name, part.position, part.end - part.position) as download,
             ):
                 self._check(download.stat)
@@ -164,5 +191,5 @@ class Parts:
                 os.utime(self._fd)
                 if piece:
                     part.pieces.append(piece)
-                    self._changed.notify()
+                    self._changed.notify_all()
             part.position += len(piece)

@@ -29,7 +29,7 @@ REFUSALS = {
     "wrong-region": (301, "PermanentRedirect"),
 }
 NO_REPLY = ("drop", "silent")  # Closes, or says nothing, before the headers.
-OF_THE_BODY = ("cut", "stall", "trickle", "slow", "corrupt")  # These spare HEAD.
+OF_THE_BODY = ("cut", "stall", "trickle", "slow", "busy", "corrupt")  # These spare HEAD.
 OF_THE_HEADERS = ("whole", "other-range", "no-etag")  # "whole" ignores a range.
 _SLOW_PIECES = 16
 
@@ -73,6 +73,7 @@ class FaultServer:
         """Spoil `times` requests (None: all) whose key contains `match`. Earlier rules go first.
 
         "slow" spreads a healthy body over `seconds`. "stall" sends half and waits for `clear`.
+        "busy" holds a body back for `seconds`, and throttles the requests that come meanwhile.
         """
         assert kind in (*REFUSALS, *NO_REPLY, *OF_THE_BODY, *OF_THE_HEADERS), kind
         rule = {"kind": kind, "match": match, "times": times, "probability": probability}
@@ -103,7 +104,7 @@ class _Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.random = root, random.Random(seed)
         self.mutex, self.cleared = threading.Lock(), threading.Event()
-        self.rules, self.log = [], []
+        self.rules, self.log, self.busy_until = [], [], 0.0
 
     def inject(self, rule):
         self.rules.append(rule)
@@ -124,6 +125,10 @@ class _Server(ThreadingHTTPServer):
             fits = fits and (method == "GET" or rule["kind"] not in OF_THE_BODY)
             if fits and self.random.random() < rule["probability"]:
                 rule["times"] = rule["times"] and rule["times"] - 1
+                if rule["kind"] == "busy":
+                    if time.monotonic() < self.busy_until:
+                        return "throttle", 0
+                    self.busy_until = time.monotonic() + rule["seconds"]
                 return rule["kind"], rule["seconds"]
         return None, 0
 
@@ -226,6 +231,9 @@ class _Handler(BaseHTTPRequestHandler):
             for start in range(0, len(body), step):
                 time.sleep(self.seconds / _SLOW_PIECES)
                 yield body[start : start + step]
+        elif self.fault == "busy":
+            time.sleep(self.seconds)
+            yield body
         elif self.fault == "corrupt" and body:
             yield body[:half] + bytes([body[half] ^ 0x55]) + body[half + 1 :]
         else:

@@ -84,6 +84,16 @@ def test_a_failed_part_alone_is_retried(fault_server, local, compression, kind):
 
 
 @both_kinds
+def test_a_store_that_takes_one_request_at_a_time(fault_server, local, compression):
+    write(fault_server, compression)
+    fault_server.inject("busy", times=None, seconds=0.1)
+    dataset = StreamingDataset(remote="s3://data", local=local)
+    dataset.prepare_shard(0)
+    assert list(dataset) == samples()
+    assert "throttle" in {request.fault for request in gets(fault_server)}
+
+
+@both_kinds
 @pytest.mark.parametrize(
     ("kind", "cause", "attempts"), [("500", "2 attempts", 2), ("403", "denied", 1)]
 )
