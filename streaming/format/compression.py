@@ -142,8 +142,10 @@ class _Zstd(Codec):
 
     def _pieces(self, read: Read, size: int) -> Iterator[bytes]:
         def inputs() -> Iterator[bytes]:
-            while data := read(_PIECE):
+            count = _INPUT_PIECE  # At first, since the caller may only want the start.
+            while data := read(count):
                 yield data
+                count = _PIECE
             yield self._END_FRAME
 
         pending = inputs()
