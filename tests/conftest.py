@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from streaming_writer.cli import main
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -112,3 +114,18 @@ def s3_gets(s3, s3_server):
         return Counter(path.removeprefix(prefix) for path in paths if path.startswith(prefix))
 
     return count
+
+
+@pytest.fixture
+def mds(tmp_path, monkeypatch, capsys):
+    """Run the command in this process, in tmp_path. `error` is the message it exits with."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mds", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        output, notes = capsys.readouterr()
+        return SimpleNamespace(error=ended.value.code or None, output=output, notes=notes)
+
+    return run

@@ -107,6 +107,8 @@ def convert(
         raise ConvertError(f"{out} is a file. The last argument is the folder or URL to write.")
     if engine == "ray":
         import_ray()
+    if not isinstance(columns, Mapping | None):
+        raise ConvertError(f"columns is a dict such as {{'id': 'int32'}}, not {columns!r}.")
     asked = dict(columns or {})
     for column_encoding in asked.values():
         encoder(column_encoding)

@@ -1,18 +1,18 @@
 """`mds convert`: its flags, and what it prints."""
 
-import json
 import reprlib
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from streaming.storage import redact
 
+from .commands.terminal import StoreOptions, counted, parsed_options
 from .conversion import convert
 from .readers import FORMATS
-from .records import ConvertError, printable
+from .records import printable
 from .schema import parse_columns
 
 
@@ -96,9 +96,7 @@ def convert_command(
         bool, Option("--resume", help="Go on with the same, unfinished command.")
     ] = False,
     append: Annotated[bool, Option("--append", help="Add to the dataset in OUT.")] = False,
-    storage_options: Annotated[
-        str | None, Option(metavar="JSON", help="Settings for the URLs' store.")
-    ] = None,
+    storage_options: StoreOptions = None,
 ) -> None:
     """Convert a corpus to a dataset.
 
@@ -140,10 +138,10 @@ def convert_command(
         resume=resume,
         append=append,
         dry_run=dry_run,
-        storage_options=_json_object(storage_options),
+        storage_options=parsed_options(storage_options),
         progress_bar=True,
     )
-    done = "Would write" if dry_run else f"Wrote {_counted(summary.samples, 'sample')}"
+    done = "Would write" if dry_run else f"Wrote {counted(summary.samples, 'sample')}"
     print(printable(f"{done} to {redact(out)}"))
     for name, column_encoding in summary.columns.items():
         print(printable(f"  {name}: {column_encoding}"))
@@ -155,17 +153,6 @@ def convert_command(
             plain = value.tolist() if hasattr(value, "tolist") else value
             print(printable(f"  {name} = {short.repr(plain)}"))
     if summary.skipped:
-        print(f"Skipped {_counted(summary.skipped, 'bad record')}")
+        print(f"Skipped {counted(summary.skipped, 'bad record')}")
     if pack and not dry_run:
-        print(f"{_counted(summary.leftover_tokens, 'token')} left over, too few to fill a row")
-
-
-def _json_object(text: str | None) -> Any:
-    try:
-        return None if text is None else json.loads(text)
-    except ValueError as error:
-        raise ConvertError(f"--storage-options is not a JSON object: {error}") from None
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+        print(f"{counted(summary.leftover_tokens, 'token')} left over, too few to fill a row")

@@ -1,6 +1,7 @@
 """Running all the units of a job, on whichever engine."""
 
 import logging
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -19,6 +20,7 @@ from .records import printable
 from .workers import cores, in_processes
 
 _log = logging.getLogger("streaming_writer")
+_ADVICE_TO_SKIP = re.compile(r"(, or p|\. P)ass --on-error skip(?=\.$)")
 
 
 def run_all(
@@ -82,7 +84,7 @@ def _reporter(left: dict[int, int], show: bool) -> Iterator[Callable[[int, int |
         def notify(unit: int, event: int | str) -> None:
             nonlocal drawn
             if isinstance(event, str):
-                _log.warning("skipped %s", printable(event))
+                _log.warning("skipped %s", printable(_ADVICE_TO_SKIP.sub("", event)))
                 return
             # Records' sizes only stand in for the input's, which may be compressed.
             step = min(event, left[unit])

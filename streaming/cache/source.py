@@ -71,5 +71,5 @@ class Source:
             return f"{self.store.url} is in the 2022 format. Rewrite it with `mds convert`."
         return (
             f"No dataset at {self.store.url}: {error} A dataset's folder holds {INDEX_NAME}, "
-            "which its writer adds last. If it has one folder per split, pass `split`."
+            "which its writer adds last. If it has one folder per split, add that to the path."
         )

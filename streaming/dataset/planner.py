@@ -1,6 +1,7 @@
 """Joining the order to a catalog: what a pass holds, and whether the cache can play it."""
 
 import warnings
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from streaming.order.lookahead import Order
 from streaming.order.permutation import Ints
 from streaming.order.pool import PoolPass
 from streaming.order.recipe import Recipe
+from streaming.order.settings import OrderSettings
 from streaming.order.views import View
 
 _TOLERATED_FETCHES = 1.5
@@ -108,10 +110,7 @@ class Planner:
         if least > self._budget.room:
             cure = "fewer weighted streams, or num_canonical_nodes lower"
         elif settings.algorithm == "window":
-            per_shard = self.view.size // int(np.count_nonzero(self.counts))
-            largest = int(self.catalog.footprints.max())
-            fitting = (self._budget.room - least) // (largest * lanes) + 1
-            cure = f"shuffle_block_size to at most {fitting * per_shard}"
+            cure = f"shuffle_block_size to at most {self._widest_block(settings, lanes)}"
         else:
             cure = "shuffle_algo to its default"
         raise ValueError(
@@ -154,6 +153,12 @@ class Planner:
 
     def _size_of(self, shards: Ints) -> int:
         return int(self.counts[shards].sum())
+
+    def _widest_block(self, settings: OrderSettings, lanes: int) -> int:
+        def needed(block_size: int) -> int:
+            return self.live_shards(Start(replace(settings, block_size=block_size)), lanes)[1]
+
+        return max(1, bisect_right(range(1, self.view.size), self._budget.room, key=needed))
 
     def _window(self, shards: Ints, start: Start) -> int:
         sizes = self.catalog.raw_bytes[shards]

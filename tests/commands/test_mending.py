@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -155,6 +156,31 @@ def test_reindex_knows_the_names_of_conversions_and_appends(mds, names, error):
     else:
         reindex("d")
         assert ids("d") == list(range(len(names)))
+
+
+def test_reindex_warns_where_a_work_unit_ends_in_a_full_shard(mds, caplog):
+    with open("in.jsonl", "w") as file:
+        file.writelines(json.dumps({"id": n, "text": "t" * 100}) + "\n" for n in range(30_000))
+    assert mds("convert", "in.jsonl", "d", "--size-limit", "256kb", "--num-proc", 1).error is None
+    reindex("d", overwrite=True)
+    assert "may be missing" not in caplog.text
+    *_, before, last = sorted(Path("d").glob("shard.00001.*"))
+    last.unlink()
+    reindex("d", overwrite=True)
+    assert f"may be missing after {before.name}," in caplog.text
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("info", "head", "show 0", "verify", "merge", "reindex", "export out.jsonl", "bench"),
+        "plan --batch-size 1",
+    ],
+)
+def test_every_command_passes_storage_options_to_the_store(mds, s3, command):
+    name, *rest = command.split()
+    assert "no option 'tea'" in mds(name, s3, *rest, "--storage-options", '{"tea": 1}').error
+    assert "not a JSON object" in mds(name, s3, *rest, "--storage-options", "[1]").error
 
 
 def test_reindex_after_an_append(tmp_path):

@@ -131,6 +131,7 @@ def test_a_bad_line_is_named_or_skipped(mds, caplog, line, words):
 
     assert "Skipped 1 bad record" in mds("convert", "a.jsonl", "out", "--on-error", "skip").output
     assert [message[:24] for message in caplog.messages] == ["skipped a.jsonl, line 3:"]
+    assert "--on-error" not in caplog.text
     assert read("out") == [{"t": "a"}, {"t": "b"}]
 
 

@@ -72,6 +72,10 @@ def test_arrows_types_survive(tmp_path, kind):
             pa.array([1, 10**9], pa.timestamp("ns")),
             ["1970-01-01T00:00:00.000000001", "1970-01-01T00:00:01"],
         ),
+        "zoned": (
+            pa.array([1, 10**9], pa.timestamp("ns", "+01:00")),
+            ["1970-01-01T01:00:00.000000001+01:00", "1970-01-01T01:00:01+01:00"],
+        ),
         "long": (pa.array([1500, -2000], pa.duration("ms")), ["PT1.500S", "-PT2.000S"]),
         "price": (pa.array([Decimal("0.10")] * 2), [Decimal("0.10")] * 2),
         "list": (pa.array([[1, 2], []]), [[1, 2], []]),

@@ -124,6 +124,24 @@ def test_a_window_beyond_the_limit_is_refused_with_numbers_that_fit(make):
     assert len(list(make(cache_limit=limit, shuffle=True, shuffle_block_size=6000))) == 8000
 
 
+@pytest.mark.parametrize("weight", [{}, {"repeat": 1}])
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_the_block_size_that_a_refusal_names_is_the_widest_that_fits(tmp_path, weight, lanes):
+    remotes = [write(tmp_path / f"{n}", 4000, size_limit=SHARD) for n in range(2)]
+
+    def start(block):
+        streams = [Stream(remote=r, local=f"{r}-cache", **weight) for r in remotes]
+        options = {"cache_limit": 9 * SHARD, "num_canonical_nodes": lanes, "shuffle": True}
+        return iter(StreamingDataset(streams=streams, shuffle_block_size=block, **options))
+
+    with pytest.raises(ValueError, match="does not fit") as refusal:
+        start(8000)
+    block = int(re.search(r"at most (\d+)", str(refusal.value))[1])
+    start(block)
+    with pytest.raises(ValueError, match="does not fit"):
+        start(block + 1)
+
+
 def test_an_earlier_runs_shards_count(make, tmp_path):
     list(make())
     assert space_taken(tmp_path / "cache") > 12 * SHARD

@@ -11,7 +11,7 @@ from typer import Option
 from streaming.format.sizes import format_bytes
 
 from .benching import bench
-from .terminal import Data, Json, Unsafe, note, note_undecoded, table
+from .terminal import Data, Json, StoreOptions, Unsafe, note, note_undecoded, parsed_options, table
 from .verdict import CURES
 
 
@@ -28,6 +28,7 @@ def bench_command(
     disk: Annotated[str, Option(metavar="SIZE", help="The most shards to read and keep.")] = "4gb",
     unsafe: Unsafe = False,
     as_json: Json = False,
+    options: StoreOptions = None,
 ) -> None:
     """Measure this machine's rate, cold and warm. Name the bottleneck and the num_workers to use.
 
@@ -48,6 +49,7 @@ def bench_command(
             seconds=seconds,
             disk=disk,
             allow_unsafe_types=unsafe,
+            storage_options=parsed_options(options),
         )
     finally:
         signal.signal(signal.SIGTERM, earlier)

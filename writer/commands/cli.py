@@ -16,7 +16,17 @@ from .plan_command import plan_command
 from .presenting import printable, summary
 from .reindexing import reindex
 from .stored import Stored
-from .terminal import Data, Json, Unsafe, counted, note, note_undecoded, table
+from .terminal import (
+    Data,
+    Json,
+    StoreOptions,
+    Unsafe,
+    counted,
+    note,
+    note_undecoded,
+    parsed_options,
+    table,
+)
 from .values import to_json
 from .verifying import verify
 
@@ -42,7 +52,7 @@ def register(app: typer.Typer) -> None:
     app.command("plan")(plan_command)
 
 
-def _info(data: Data, as_json: Json = False) -> None:
+def _info(data: Data, as_json: Json = False, options: StoreOptions = None) -> None:
     """Print samples, shards, sizes and columns, from the index alone.
 
     \b
@@ -50,7 +60,7 @@ def _info(data: Data, as_json: Json = False) -> None:
       mds info s3://bucket/train
       mds info data --json
     """
-    facts = info(data)
+    facts = info(data, storage_options=parsed_options(options))
     if as_json:
         print(json.dumps(facts))
         return
@@ -77,6 +87,7 @@ def _head(
     save: Save = None,
     html: Html = None,
     unsafe: Unsafe = False,
+    options: StoreOptions = None,
 ) -> None:
     """Print the first samples.
 
@@ -86,7 +97,7 @@ def _head(
       mds head tokens --tokenizer openai-community/gpt2
       mds head images -n 50 --html page.html
     """
-    stored = Stored(data, None)
+    stored = Stored(data, parsed_options(options))
     _present(View(stored, first_ids(stored, count), tokenizer, unsafe), as_json, save, html)
 
 
@@ -98,6 +109,7 @@ def _show(
     save: Save = None,
     html: Html = None,
     unsafe: Unsafe = False,
+    options: StoreOptions = None,
 ) -> None:
     """Print the samples with these ids.
 
@@ -107,7 +119,7 @@ def _show(
       mds show images 17 --save pictures
     """
     try:
-        view = View(Stored(data, None), index, tokenizer, unsafe)
+        view = View(Stored(data, parsed_options(options)), index, tokenizer, unsafe)
     except IndexError as error:
         raise ValueError(str(error)) from error
     _present(view, as_json, save, html)
@@ -118,6 +130,7 @@ def _verify(
     deep: Annotated[bool, Option("--deep", help="Also decode every sample.")] = False,
     workers: Workers = None,
     unsafe: Unsafe = False,
+    options: StoreOptions = None,
 ) -> None:
     """Check every shard's presence, size and hashes. List the bad ones, and exit with 1.
 
@@ -126,7 +139,13 @@ def _verify(
       mds verify s3://bucket/train
       mds verify data --deep
     """
-    result = verify(data, deep=deep, allow_unsafe_types=unsafe, workers=workers)
+    result = verify(
+        data,
+        deep=deep,
+        allow_unsafe_types=unsafe,
+        workers=workers,
+        storage_options=parsed_options(options),
+    )
     for name, cause in result.bad.items():
         print(printable(f"{name}: {cause}"))
     note_undecoded(result.undecoded)
@@ -146,6 +165,7 @@ def _merge(
         bool, Option("--allow-mixed-columns", help="Merge parts whose columns differ.")
     ] = False,
     overwrite: Overwrite = False,
+    options: StoreOptions = None,
 ) -> None:
     """Write one index over many writers' folders. No shard is moved or deleted.
 
@@ -154,7 +174,15 @@ def _merge(
       mds merge s3://bucket/corpus
       mds merge corpus corpus/web corpus/books
     """
-    _indexed(merge(out, part or None, allow_mixed_columns=mixed, overwrite=overwrite))
+    _indexed(
+        merge(
+            out,
+            part or None,
+            allow_mixed_columns=mixed,
+            overwrite=overwrite,
+            storage_options=parsed_options(options),
+        )
+    )
 
 
 def _reindex(
@@ -162,6 +190,7 @@ def _reindex(
     overwrite: Overwrite = False,
     allow_gaps: Annotated[bool, Option("--allow-gaps", help="Do without missing shards.")] = False,
     workers: Workers = None,
+    options: StoreOptions = None,
 ) -> None:
     """Rebuild a lost index.json from the shards.
 
@@ -170,7 +199,15 @@ def _reindex(
       mds reindex s3://bucket/train
       mds reindex data --overwrite --allow-gaps
     """
-    _indexed(reindex(data, overwrite=overwrite, allow_gaps=allow_gaps, workers=workers))
+    _indexed(
+        reindex(
+            data,
+            overwrite=overwrite,
+            allow_gaps=allow_gaps,
+            workers=workers,
+            storage_options=parsed_options(options),
+        )
+    )
 
 
 def _export(
@@ -180,6 +217,7 @@ def _export(
         str | None, Option(metavar="jsonl|parquet", help="For a folder. The default is jsonl.")
     ] = None,
     unsafe: Unsafe = False,
+    options: StoreOptions = None,
 ) -> None:
     """Write every sample as JSON Lines or Parquet.
 
@@ -188,7 +226,9 @@ def _export(
       mds export data data.jsonl
       mds export s3://bucket/train s3://bucket/train-parquet --format parquet
     """
-    result = export(data, out, format=format, allow_unsafe_types=unsafe)
+    result = export(
+        data, out, format=format, allow_unsafe_types=unsafe, storage_options=parsed_options(options)
+    )
     note_undecoded(result.undecoded)
     where = result.files[0] if len(result.files) == 1 else counted(len(result.files), "file")
     print(printable(f"Wrote {counted(result.samples, 'sample')} to {where}"))

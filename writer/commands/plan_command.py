@@ -8,7 +8,7 @@ from typer import Option
 from streaming.format.sizes import format_bytes, parse_bytes
 
 from .planning import plan
-from .terminal import Data, Json, counted, note, table
+from .terminal import Data, Json, StoreOptions, counted, note, parsed_options, table
 
 
 def plan_command(
@@ -35,6 +35,7 @@ def plan_command(
         str | None, Option(metavar="FILE", help="Write a chart: .png, .svg or .pdf.")
     ] = None,
     as_json: Json = False,
+    options: StoreOptions = None,
 ) -> None:
     """Work out an epoch's steps, downloads, cache, bandwidth and shuffle, from the index alone.
 
@@ -56,6 +57,7 @@ def plan_command(
         drop_last=drop_last,
         step_time=step_time,
         plot=plot,
+        storage_options=parsed_options(options),
     )
     if cache_limit and parse_bytes(cache_limit, "cache_limit") < facts["window_cache_bytes"]:
         note(

@@ -1,9 +1,12 @@
 """`reindex`: a lost index, from the configuration that each shard carries."""
 
 import json
+import logging
+import math
 import re
 from collections import defaultdict
 from contextlib import closing, suppress
+from itertools import pairwise
 from typing import Any
 
 from streaming.format.compression import get_codec
@@ -27,11 +30,15 @@ from .stored import Location, Options
 
 _NAME = re.compile(r"(shard\.([0-9]{5,})((?:\.[0-9a-f]+)*)\.mds)(?:\.(br|bz2|gz|snappy|zstd))?")
 _STEP = re.compile(r"[0-9]{3,6}")
+_FIRST_OF_UNIT = re.compile(r"shard\.[0-9]+\.0{3,6}\.")
+_FEW_SAMPLES = 4
 _MAX_CONFIG_BYTES = 64 << 20
 _CONFIG_KEYS = (
     *("column_encodings", "column_names", "column_sizes", "compression"),
     *("format", "hashes", "size_limit", "version"),
 )
+
+_log = logging.getLogger("streaming_writer")
 
 
 def reindex(
@@ -44,9 +51,9 @@ def reindex(
 ) -> dict[str, Any]:
     """Write the index of the shards in one folder, and return its `info`.
 
-    An index that can be read is replaced only with `overwrite`. Nothing shows that shards are
-    missing from the end of the dataset or of a work unit of `convert`, and hashes are those of the
-    files as they are now.
+    An index that can be read is replaced only with `overwrite`. Hashes are those of the files as
+    they are now. Shards missing from the end of the dataset, or of a work unit of `convert`, leave
+    no gap: where the shard before is full, that is logged as a warning.
     """
     store = open_store(data, options=storage_options)
     where = store.url_of(INDEX_NAME)
@@ -66,13 +73,32 @@ def reindex(
     results = list(for_each(entry, _in_order(store, sizes, allow_gaps), workers))
     if faults := [result for result in results if isinstance(result, str)]:
         raise FormatError(f"Damaged in {store.url}: {_some(faults)}. Restore or remove them.")
-    text = index_text([result for result in results if isinstance(result, dict)], where)
+    entries = [result for result in results if isinstance(result, dict)]
+    text = index_text(entries, where)
     replace_index(store, text, version)
+    if full := _full_last_shards(entries):
+        _log.warning(
+            "Shards may be missing after %s, as a writer's last shard is seldom full. "
+            "Check the count of samples.",
+            _some(full),
+        )
     return describe(parse_index(text, where))
 
 
 def _some(items: list[str]) -> str:
     return ", ".join(items[:20]) + (f" and {len(items) - 20:,} more" if len(items) > 20 else "")
+
+
+def _full_last_shards(entries: list[Entry]) -> list[str]:
+    """Those that end the dataset or a work unit, with no room for a few more samples."""
+    names = [entry["raw_data"]["basename"] for entry in entries]
+    full = []
+    for entry, (name, following) in zip(entries, pairwise([*names, ""]), strict=True):
+        size, limit = entry["raw_data"]["bytes"], entry["size_limit"] or math.inf
+        is_last = not following or _FIRST_OF_UNIT.match(following)
+        if is_last and size + _FEW_SAMPLES * size / max(1, entry["samples"]) > limit:
+            full.append(name)
+    return full
 
 
 def _in_order(store: Store, sizes: dict[str, int], allow_gaps: bool) -> list[str]:

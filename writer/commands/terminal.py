@@ -1,7 +1,8 @@
 """The options and the ways of printing that the commands share."""
 
+import json
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,6 +11,19 @@ from .presenting import printable
 Data = Annotated[str, Argument(help="A dataset's folder or URL.")]
 Json = Annotated[bool, Option("--json", help="Print a JSON object.")]
 Unsafe = Annotated[bool, Option("--allow-unsafe-types", help="Load pickles, which can run code.")]
+StoreOptions = Annotated[
+    str | None, Option("--storage-options", metavar="JSON", help="Settings for the URLs' store.")
+]
+
+
+def parsed_options(text: str | None) -> dict[str, Any] | None:
+    try:
+        options = {} if text is None else json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"--storage-options is not a JSON object: {error}") from None
+    if not isinstance(options, dict):
+        raise ValueError('--storage-options is not a JSON object, such as {"anon": true}.')
+    return options or None
 
 
 def table(rows: dict[str, str], indent: str = "") -> None:

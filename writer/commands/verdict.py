@@ -42,6 +42,8 @@ def bottlenecks(run: Run, portion: Portion, batch_size: int) -> dict[str, str]:
     if cold["samples_per_second"] >= warm["samples_per_second"] / 2:
         return {"cold": when_warm, "warm": when_warm}
     stats = cold["stats"]
+    if portion.in_place and when_warm == "start-up":
+        return {"cold": when_warm, "warm": when_warm}
     if portion.in_place:
         # Pages are read as they are touched, which counts as decoding.
         warm_pace = warm["stats"]["decode_seconds"] / warm["stats"]["samples"]

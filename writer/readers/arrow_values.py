@@ -1,6 +1,7 @@
 """Arrow's types as encodings, and its arrays as values."""
 
 import json
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -92,4 +93,5 @@ def _precise_time(one: Any) -> Any:
     try:
         return one.cast(pa.time64("us") if is_time else pa.timestamp("us", one.type.tz))[0].as_py()
     except pa.ArrowInvalid:
-        return one.cast(pa.string())[0].as_py().replace(" ", "T")
+        text = one.cast(pa.string())[0].as_py().replace(" ", "T").replace("Z", "+0000")
+        return re.sub(r"([+-]\d\d)(\d\d)$", r"\1:\2", text)  # As `isoformat` has it
