@@ -28,7 +28,7 @@ from benchmarks.memory import touch_memory
 from benchmarks.runner import WrongSamplesError, check_ids
 from benchmarks.workloads import as_bytes
 
-_DEADLINE_SECONDS = 300
+_DEADLINE_SECONDS = 150
 _RESUME_AT = 0.9
 _PEERS_FAILURES = 5
 
@@ -110,7 +110,7 @@ class Runner:
         while True:
             try:
                 return _with_empty_cache(place, action)
-            except RuntimeError:
+            except (RuntimeError, TimeoutError):
                 self._failures += 1
                 if self._failures > self._may_fail:
                     raise
