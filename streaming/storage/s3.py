@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from streaming.storage.pace import PacedReader
 from streaming.storage.redaction import Secrets, redact
+from streaming.storage.s3_checksum import speed_up_checksum
 from streaming.storage.s3_client import S3Settings
 from streaming.storage.s3_errors import ExpiredCredentialsError, explain
 from streaming.storage.store import (
@@ -105,6 +106,7 @@ class S3Store(Store):
 
             # botocore's own read waits for the full count. Going through it keeps its checks of
             # the length and the checksum.
+            speed_up_checksum(body)
             raw = body._raw_stream
             body._raw_stream = SimpleNamespace(read=raw.read1, close=raw.close)
             paced = PacedReader(body.read, self.url_of(name), self._timeout)

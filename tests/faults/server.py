@@ -12,6 +12,8 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
+from base64 import b64encode
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -30,7 +32,7 @@ REFUSALS = {
 }
 NO_REPLY = ("drop", "silent")  # Closes, or says nothing, before the headers.
 OF_THE_BODY = ("cut", "stall", "trickle", "slow", "busy", "corrupt")  # These spare HEAD.
-OF_THE_HEADERS = ("whole", "other-range", "no-etag")  # "whole" ignores a range.
+OF_THE_HEADERS = ("whole", "other-range", "no-etag", "crc32", "rot")  # "whole" ignores a range.
 _SLOW_PIECES = 16
 
 
@@ -73,6 +75,7 @@ class FaultServer:
         """Spoil `times` requests (None: all) whose key contains `match`. Earlier rules go first.
 
         "slow" spreads a healthy body over `seconds`. "stall" sends half and waits for `clear`.
+        "crc32" sends the body's checksum. So does "rot", and then flips a bit.
         "busy" holds a body back for `seconds`, and throttles the requests that come meanwhile.
         """
         assert kind in (*REFUSALS, *NO_REPLY, *OF_THE_BODY, *OF_THE_HEADERS), kind
@@ -175,6 +178,11 @@ class _Handler(BaseHTTPRequestHandler):
         except OSError:
             return self._refuse(404, "NoSuchKey")
         headers, size = {} if self.fault == "no-etag" else {"ETag": _etag(data)}, len(data)
+        if self.fault in ("crc32", "rot"):
+            checksum = zlib.crc32(data).to_bytes(4, "big")
+            headers["x-amz-checksum-crc32"] = b64encode(checksum).decode()
+        if self.fault == "rot":
+            data = data[:-1] + bytes([data[-1] ^ 1])
         if "Range" not in self.headers or self.fault == "whole":
             return self._reply(200, data, headers)
         first, last = self.headers["Range"].removeprefix("bytes=").split("-")

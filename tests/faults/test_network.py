@@ -38,6 +38,14 @@ def test_a_damaged_compressed_download_is_fetched_again(
     assert (local / name).read_bytes() == (fault_server.root / "data" / name).read_bytes()
 
 
+def test_s3s_own_checksum_guards_a_shard_without_hashes(fault_server, local, no_backoff):
+    write(fault_server.root / "data", 100, hashes=[])
+    fault_server.inject("rot", SHARD, method="GET")
+    fault_server.inject("crc32", times=None)
+    assert read("s3://data", local) == expected(100)
+    assert [r.fault for r in gets(fault_server, SHARD)] == ["rot", "crc32"]
+
+
 @pytest.mark.parametrize(
     ("kind", "retries"), [("500", 0), ("500", 3), ("cut", 1), ("corrupt", 2), ("stall", 1)]
 )

@@ -1,0 +1,29 @@
+"""S3's default checksum, several times faster than botocore computes it."""
+
+from base64 import b64encode
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+# By name, since importing botocore would slow every `import streaming`.
+_SLOW_CLASSES = ("Crc32Checksum", "CrtCrc32Checksum")
+
+
+class _FastCrc32:
+    def __init__(self) -> None:
+        self._value = 0
+
+    def update(self, chunk: bytes) -> None:
+        self._value = zlib_ng.crc32(chunk, self._value)
+
+    def digest(self) -> bytes:
+        return self._value.to_bytes(4, "big")
+
+    def b64digest(self) -> str:
+        return b64encode(self.digest()).decode()
+
+
+def speed_up_checksum(unread_body: Any) -> None:
+    """botocore still compares it. Any other algorithm is left as it is."""
+    if type(getattr(unread_body, "_checksum", None)).__name__ in _SLOW_CLASSES:
+        unread_body._checksum = _FastCrc32()
