@@ -212,7 +212,7 @@ def test_abandoned_parts_leak_nothing_and_are_not_retried(fault_server, local, c
 
 def test_a_part_that_outlives_its_download_writes_nothing(fault_server, local, tmp_path):
     write(fault_server)
-    fault_server.inject("stall")
+    fault_server.inject("silent")
     fault_server.inject("403")
     with pytest.raises(OSError, match="denied"):
         read(local)
