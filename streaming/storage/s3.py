@@ -104,9 +104,9 @@ class S3Store(Store):
             else:
                 size = reply["ContentLength"] if "ContentLength" in reply else self.stat(name).size
 
+            speed_up_checksum(body)
             # botocore's own read waits for the full count. Going through it keeps its checks of
             # the length and the checksum.
-            speed_up_checksum(body)
             raw = body._raw_stream
             body._raw_stream = SimpleNamespace(read=raw.read1, close=raw.close)
             paced = PacedReader(body.read, self.url_of(name), self._timeout)

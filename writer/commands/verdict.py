@@ -38,12 +38,12 @@ def bottlenecks(run: Run, portion: Portion, batch_size: int) -> dict[str, str]:
         busy = warm["stats"]["decode_seconds"] / makers / warm["seconds"]
         when_warm = "decoding" if busy >= 0.5 else "handover"
 
+    keeps_up = cold["samples_per_second"] >= warm["samples_per_second"] / 2
+    if keeps_up or (portion.in_place and when_warm == "start-up"):
+        return {"cold": when_warm, "warm": when_warm}
+
     # What a cold sample costs beyond a warm one is put down to its largest part.
-    if cold["samples_per_second"] >= warm["samples_per_second"] / 2:
-        return {"cold": when_warm, "warm": when_warm}
     stats = cold["stats"]
-    if portion.in_place and when_warm == "start-up":
-        return {"cold": when_warm, "warm": when_warm}
     if portion.in_place:
         # Pages are read as they are touched, which counts as decoding.
         warm_pace = warm["stats"]["decode_seconds"] / warm["stats"]["samples"]
